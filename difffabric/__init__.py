@@ -1,0 +1,40 @@
+"""A differentiable fluid model of RoCE fabrics.
+
+Names load on first use, so that importing the package, and `difffabric --help`, stay quick.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from difffabric.dcqcn.setting import Setting
+    from difffabric.errors import InputError
+    from difffabric.fabric.topology import Fabric
+    from difffabric.scenario import Scenario
+    from difffabric.traffic.graph import Traffic
+
+_HOMES = {
+    "Fabric": "fabric.topology",
+    "InputError": "errors",
+    "Scenario": "scenario",
+    "Setting": "dcqcn.setting",
+    "Traffic": "traffic.graph",
+}
+
+__all__ = [
+    "Fabric",
+    "InputError",
+    "Scenario",
+    "Setting",
+    "Traffic",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'difffabric' has no attribute {name!r}")
+    return getattr(import_module(f"difffabric.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

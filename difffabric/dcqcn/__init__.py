@@ -1,0 +1,1 @@
+"""DCQCN's knobs, settings, NIC profiles and rate laws."""

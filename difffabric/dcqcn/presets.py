@@ -1,0 +1,51 @@
+"""Published settings, as plain numbers for a fabric's host speed."""
+
+from difffabric.errors import unknown
+
+PRESETS = (
+    "hpcc",
+    "hpcc-paper-timers",
+    "dcqcn-2015",
+    "simai",
+    "simai-window",
+    "connectx",
+    "sonic",
+    "cumulus",
+    "meta",
+    "pfc-only",
+)
+
+
+def preset_values(name: str, host_gbps: float, never_kb: float) -> dict[str, float]:
+    """The knobs in which a preset differs from the defaults. No queue reaches `never_kb`."""
+    per_25g = host_gbps / 25
+    ecn = {"kmin_kb": 100 * per_25g, "kmax_kb": 400 * per_25g, "pmax": 0.2}
+    steps = {"ai_mbps": 5 * per_25g, "hai_mbps": 50 * per_25g}
+    hpcc = ecn | steps | {"g": 1 / 256, "min_rate_mbps": 1000}
+    simai = hpcc | {"increase_timer_us": 900, "ai_mbps": 50, "hai_mbps": 100, "min_rate_mbps": 100}
+    slow_timers = {"alpha_interval_us": 50, "decrease_interval_us": 50, "increase_timer_us": 55}
+    paper = {
+        "g": 1 / 256,
+        "alpha_interval_us": 55,
+        "fast_recovery_steps": 5,
+        "ai_mbps": 40,
+        "hai_mbps": 200,
+        "min_rate_mbps": 100,
+        "clamp_target": 1,
+        "min_time_between_cnps": 50,  # its 10 MB byte counter is more than a ConnectX holds
+    }
+    table: dict[str, dict[str, float]] = {
+        "hpcc": hpcc,
+        "hpcc-paper-timers": hpcc | slow_timers,
+        "dcqcn-2015": {**slow_timers, **paper, "kmin_kb": 5, "kmax_kb": 200, "pmax": 0.01},
+        "simai": simai,
+        "simai-window": simai | {"window": 1},
+        "connectx": ecn,
+        "sonic": {"kmin_kb": 1048.576, "kmax_kb": 2097.152, "pmax": 0.05},
+        "cumulus": {"kmin_kb": 150, "kmax_kb": 1500, "pmax": 1},
+        "meta": {"kmin_kb": 5000, "kmax_kb": 5000, "pmax": 1},
+        "pfc-only": hpcc | {"kmin_kb": never_kb, "kmax_kb": never_kb},
+    }
+    if name.lower() not in table:
+        raise unknown("preset", name, PRESETS)
+    return table[name.lower()]

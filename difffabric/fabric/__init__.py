@@ -1,0 +1,1 @@
+"""Hosts, switches and links; routes and buffers. NumPy, on the host."""

@@ -1,0 +1,171 @@
+"""A fabric: hosts and switches joined by full-duplex links."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from difffabric.errors import InputError
+
+MAX_NODES = 65_536  # a node's id has 16 bits of its address
+
+
+class Kind(IntEnum):
+    HOST = 0  # sends and receives, never forwards; a GPU with its NIC is one host
+    SWITCH = 1
+    NVSWITCH = 2  # pauses, but does not mark
+
+
+@dataclass(frozen=True)
+class CapacityChange:
+    """From `at_us` on, the links (by index) carry `share` of their rated speed, both ways."""
+
+    at_us: float
+    links: tuple[int, ...]
+    share: float
+
+
+@dataclass(frozen=True, eq=False)
+class Fabric:
+    """Link `i` has two ports: `2i` sends from `ends[i, 0]`, and `2i + 1` from `ends[i, 1]`."""
+
+    kind: Int[np.ndarray, " node"]
+    ends: Int[np.ndarray, "link 2"]
+    gbps: Float[np.ndarray, " link"]
+    delay_us: Float[np.ndarray, " link"]
+    buffer_bytes: float = 32 * 2**20  # of each switch
+    schedule: tuple[CapacityChange, ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        links: Iterable[tuple[int, int, float, float]],
+        *,
+        switches: Iterable[int] = (),
+        nvswitches: Iterable[int] = (),
+        buffer_bytes: float = 32 * 2**20,
+    ) -> Self:
+        """A fabric from `(a, b, gbps, delay_us)` rows. Nodes that are no switch are hosts."""
+        rows = np.array(list(links), dtype=float).reshape(-1, 4)
+        switches, nvswitches = list(switches), list(nvswitches)
+        ids = np.concatenate([rows[:, :2].ravel(), switches, nvswitches])
+        if not np.all((ids >= 0) & (ids < MAX_NODES) & (ids == np.round(ids))):
+            raise InputError(f"node ids must be whole numbers from 0 to {MAX_NODES - 1:,}")
+        kind = np.full(int(ids.max(initial=0)) + 1, Kind.HOST, dtype=np.int8)
+        kind[switches] = Kind.SWITCH
+        kind[nvswitches] = Kind.NVSWITCH
+        return cls(kind, rows[:, :2].astype(int), rows[:, 2], rows[:, 3], buffer_bytes)
+
+    def __post_init__(self) -> None:
+        if not len(self.ends):
+            raise InputError("the fabric has no links")
+        faults = {
+            f"names a node outside 0 to {self.nodes - 1}": (
+                (self.ends < 0) | (self.ends >= self.nodes)
+            ).any(axis=1),
+            "joins a node to itself": self.ends[:, 0] == self.ends[:, 1],
+            "needs a speed above 0": ~(np.isfinite(self.gbps) & (self.gbps > 0)),
+            "needs a delay of 0 or more": ~(np.isfinite(self.delay_us) & (self.delay_us >= 0)),
+        }
+        for fault, at in faults.items():
+            if at.any():
+                a, b = self.ends[at.argmax()]
+                raise InputError(f"the link from {a} to {b} {fault}")
+        if not self.is_nic.any():
+            raise InputError("the fabric has no host with a link")
+        if not 0 < self.buffer_bytes < np.inf:
+            raise InputError("a switch's buffer must be above 0 bytes")
+        for change in self.schedule:
+            if not (change.at_us >= 0 and 0 <= change.share <= 1):
+                raise InputError("a capacity change needs a time from 0 and a share from 0 to 1")
+            if not all(0 <= link < len(self.ends) for link in change.links):
+                raise InputError(
+                    f"a capacity change names a link outside 0 to {len(self.ends) - 1}"
+                )
+
+    def replace(self, **changes: Any) -> Self:
+        return replace(self, **changes)
+
+    @property
+    def nodes(self) -> int:
+        return len(self.kind)
+
+    @property
+    def ports(self) -> int:
+        return 2 * len(self.ends)
+
+    @cached_property
+    def hosts(self) -> Int[np.ndarray, " host"]:
+        return np.flatnonzero(self.kind == Kind.HOST)
+
+    @cached_property
+    def port_node(self) -> Int[np.ndarray, " port"]:
+        """The node that each port sends from."""
+        return self.ends.ravel()
+
+    @cached_property
+    def port_peer(self) -> Int[np.ndarray, " port"]:
+        """The node that each port sends to."""
+        return self.ends[:, ::-1].ravel()
+
+    @cached_property
+    def port_gbps(self) -> Float[np.ndarray, " port"]:
+        return np.repeat(self.gbps, 2)
+
+    @cached_property
+    def port_delay_us(self) -> Float[np.ndarray, " port"]:
+        return np.repeat(self.delay_us, 2)
+
+    @cached_property
+    def port_names(self) -> list[str]:
+        """`33>0` is the port of node 33 towards node 0; a second such link is `33>0#2`."""
+        seen: dict[str, int] = {}
+        names = []
+        for name in map("{}>{}".format, self.port_node, self.port_peer):
+            seen[name] = seen.get(name, 0) + 1
+            names.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
+        return names
+
+    @cached_property
+    def is_nic(self) -> Bool[np.ndarray, " port"]:
+        return self.kind[self.port_node] == Kind.HOST
+
+    @cached_property
+    def marks(self) -> Bool[np.ndarray, " port"]:
+        """The ports that have ECN thresholds."""
+        return self.kind[self.port_node] == Kind.SWITCH
+
+    @cached_property
+    def host_gbps(self) -> float:
+        """The commonest NIC speed, NVLink aside. Scalar thresholds are for a port this fast."""
+        on_network = self.is_nic & (self.kind[self.port_peer] != Kind.NVSWITCH)
+        nics = on_network if on_network.any() else self.is_nic
+        speeds, counts = np.unique(self.port_gbps[nics], return_counts=True)
+        return float(speeds[counts.argmax()])
+
+    @cached_property
+    def tier(self) -> Int[np.ndarray, " node"]:
+        """Hops to the nearest host: 0 for hosts, 1 for leaves, 2 for spines."""
+        tier = np.where(self.kind == Kind.HOST, 0, self.nodes)
+        while True:
+            nearer = tier.copy()
+            np.minimum.at(nearer, self.port_node, tier[self.port_peer] + 1)
+            if (nearer == tier).all():
+                return tier
+            tier = nearer
+
+    @cached_property
+    def uplinks(self) -> Int[np.ndarray, " link"]:
+        """The links between two switches."""
+        return np.flatnonzero((self.kind[self.ends] == Kind.SWITCH).all(axis=1))
+
+    def __repr__(self) -> str:
+        hosts = len(self.hosts)
+        return (
+            f"Fabric({hosts:,} hosts at {self.host_gbps:g} Gb/s, {self.nodes - hosts:,} switches "
+            f"with {self.buffer_bytes / 2**20:g} MiB, {len(self.ends):,} links)"
+        )

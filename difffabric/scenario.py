@@ -1,0 +1,110 @@
+"""A scenario: a fabric, its traffic and its current setting."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+
+from difffabric.dcqcn.profiles import Nic
+from difffabric.dcqcn.setting import By, Setting, speed_group, tier_group
+from difffabric.errors import InputError
+from difffabric.fabric.topology import Fabric
+from difffabric.traffic.graph import Traffic
+
+MAX_TIME_US = 3.6e9  # an hour
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Scenario:
+    """What is simulated. It never changes, so its arrays are built once; see `replace`."""
+
+    fabric: Fabric
+    traffic: Traffic
+    setting: Setting  # the current one: `simulate`'s default, and `tune`'s "before"
+    nic: Nic
+    name: str
+    ecmp_seed: int  # for messages with no given path; 0 hashes as ns-3 does
+    step_us: float
+    limit_us: float | None  # where a run gives up; None works it out from the traffic
+    phases: tuple[tuple[float, Traffic], ...]  # a weighted, short form of the traffic to tune on
+    cautions: tuple[str, ...]  # what the input showed that a verdict must repeat
+
+    def __init__(
+        self,
+        fabric: Fabric,
+        traffic: Traffic | Sequence[Traffic],
+        setting: Setting | str | None = None,
+        nic: Nic | str = "connectx",
+        *,
+        name: str = "scenario",
+        ecmp_seed: int = 0,
+        step_us: float = 4.0,
+        limit_us: float | None = None,
+        phases: Sequence[tuple[float, Traffic]] = (),
+        cautions: Sequence[str] = (),
+    ) -> None:
+        traffic = traffic if isinstance(traffic, Traffic) else Traffic.merge(traffic)
+        nic = nic if isinstance(nic, Nic) else Nic.named(nic)
+        if not isinstance(setting, Setting):
+            setting = Setting.preset(setting or nic.preset, fabric)
+        vars(self).update(
+            fabric=fabric,
+            traffic=traffic,
+            setting=setting,
+            nic=nic,
+            name=name,
+            ecmp_seed=ecmp_seed,
+            step_us=step_us,
+            limit_us=limit_us,
+            phases=tuple(phases),
+            cautions=tuple(cautions),
+        )
+        self._check()
+
+    def _check(self) -> None:
+        for end in (self.traffic.src, self.traffic.dst):
+            strays = np.flatnonzero(~np.isin(end, self.fabric.hosts))
+            if len(strays):
+                raise InputError(
+                    f"message {self.traffic.name(strays[0])} names node {end[strays[0]]}, "
+                    f"which is none of the fabric's {len(self.fabric.hosts):,} hosts"
+                )
+        if not 0 < self.step_us <= 100:
+            raise InputError(f"the step must be above 0 and at most 100 us, not {self.step_us:g}")
+        if self.limit_us is not None and not 0 < self.limit_us <= MAX_TIME_US:
+            raise InputError("the time limit must be above 0 and at most an hour")
+        _ = self.traffic.generations  # raises for messages that wait in a circle
+        self.group_of_ports(self.setting)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other fields. New traffic drops the old one's `phases`."""
+        kept = {each.name: getattr(self, each.name) for each in fields(self)}
+        if "traffic" in changes:
+            kept["phases"] = ()
+        return type(self)(**kept | changes)
+
+    def port_groups(self, by: By) -> list[str]:
+        """The speed, tier or name of each port that marks, as a setting spells it."""
+        fabric, marks = self.fabric, self.fabric.marks
+        if by == "speed":
+            return [speed_group(gbps) for gbps in fabric.port_gbps[marks]]
+        if by == "tier":
+            return [tier_group(tier) for tier in fabric.tier[fabric.port_node[marks]]]
+        return [fabric.port_names[port] for port in np.flatnonzero(marks)]
+
+    def group_of_ports(self, setting: Setting) -> np.ndarray:
+        """For every port, which entry of the setting's thresholds is its own."""
+        index = np.zeros(self.fabric.ports, dtype=int)
+        if setting.by != "fabric":
+            place = {group: i for i, group in enumerate(setting.groups)}
+            wanted = self.port_groups(setting.by)
+            if missing := [group for group in wanted if group not in place]:
+                raise InputError(
+                    f"the setting has thresholds by {setting.by}, but none for {missing[0]}"
+                )
+            index[self.fabric.marks] = [place[group] for group in wanted]
+        return index
+
+    def __repr__(self) -> str:
+        return f"Scenario({self.name!r}, {self.fabric}, {self.traffic}, nic={self.nic.name!r})"

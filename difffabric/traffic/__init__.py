@@ -1,0 +1,1 @@
+"""All traffic is a graph of messages. NumPy, on the host."""

@@ -1,0 +1,235 @@
+"""The message graph, which every kind of traffic becomes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
+from scipy.sparse import block_diag, csr_array
+
+from difffabric.errors import InputError
+
+MAX_MESSAGES = 20_000_000
+NONE = -1  # no gate, no collective, no given path
+OWN_QUEUE_PAIR = -1  # the message opens a queue pair of its own, whatever the NIC profile
+
+
+@dataclass(frozen=True)
+class Collective:
+    """What bus bandwidth needs to know of a collective. `bytes` is one rank's whole buffer."""
+
+    name: str
+    kind: str
+    ranks: int
+    bytes: float
+
+    @property
+    def bus_bytes(self) -> float:
+        """The bytes that nccl-tests divides by the time to get bus bandwidth."""
+        share = (self.ranks - 1) / self.ranks
+        return self.bytes * (2 * share if self.kind == "all-reduce" else share)
+
+
+@dataclass(frozen=True, eq=False)
+class Traffic:
+    """A message starts at max(`start_us`, the last finish that it waits for + `gap_us`).
+
+    What it waits for is a gate: a set of messages, which many waiters can share. A message from
+    a host to itself crosses no link and finishes as it starts, so it can stand for computation
+    (its gap) or for a barrier.
+    """
+
+    src: Int[np.ndarray, " message"]
+    dst: Int[np.ndarray, " message"]
+    bytes: Float[np.ndarray, " message"]
+    start_us: Float[np.ndarray, " message"]
+    gap_us: Float[np.ndarray, " message"]
+    gate: Int[np.ndarray, " message"]  # a row of `gates`, or NONE
+    gates: csr_array  # [gate, message]: true where the gate waits for the message
+    queue_pair: Int[np.ndarray, " message"]  # which of its pair's queue pairs carries it
+    path: Int[np.ndarray, "message switch"]  # padded with NONE; a row of NONE leaves it to ECMP
+    ack_path: Int[np.ndarray, "message switch"]
+    collective: Int[np.ndarray, " message"]  # an index into `collectives`, or NONE
+    collectives: tuple[Collective, ...] = ()
+    ids: tuple[str, ...] | None = None  # the input's own names for the messages
+
+    @classmethod
+    def of(
+        cls,
+        src: ArrayLike,
+        dst: ArrayLike,
+        bytes: ArrayLike,
+        *,
+        start_us: ArrayLike = 0.0,
+        gap_us: ArrayLike = 0.0,
+        after: Iterable[Iterable[int]] = (),
+        queue_pair: ArrayLike = 0,
+        path: Sequence[Sequence[int]] = (),
+        ack_path: Sequence[Sequence[int]] = (),
+        ids: Sequence[str] | None = None,
+    ) -> Self:
+        """Messages from columns, which broadcast. `after` lists, for each, those it waits for."""
+        columns = np.broadcast_arrays(*map(np.atleast_1d, (src, dst, bytes, start_us, gap_us)))
+        count = len(columns[0])
+        gate, gates = _gates_of(after, count)
+        return cls(
+            src=columns[0].astype(int),
+            dst=columns[1].astype(int),
+            bytes=columns[2].astype(float),
+            start_us=columns[3].astype(float),
+            gap_us=columns[4].astype(float),
+            gate=gate,
+            gates=gates,
+            queue_pair=np.broadcast_to(queue_pair, count).astype(int),
+            path=_padded(path, count),
+            ack_path=_padded(ack_path, count),
+            collective=np.full(count, NONE),
+            ids=None if ids is None else tuple(ids),
+        )
+
+    @classmethod
+    def merge(cls, parts: Sequence[Self]) -> Self:
+        """The parts side by side on one fabric, their messages in the order given."""
+        if not parts:
+            raise InputError("there is no traffic")
+        if len(parts) == 1:
+            return parts[0]
+
+        def joined(column: str) -> np.ndarray:
+            return np.concatenate([getattr(part, column) for part in parts])
+
+        def renumbered(column: str, sizes: list[int]) -> np.ndarray:
+            offset = np.repeat(np.cumsum([0, *sizes[:-1]]), [len(part) for part in parts])
+            return np.where(joined(column) == NONE, NONE, joined(column) + offset)
+
+        def widened(column: str) -> np.ndarray:
+            paths = [getattr(part, column) for part in parts]
+            width = max(each.shape[1] for each in paths)
+            pads = [((0, 0), (0, width - each.shape[1])) for each in paths]
+            return np.concatenate(
+                [np.pad(p, pad, constant_values=NONE) for p, pad in zip(paths, pads, strict=True)]
+            )
+
+        plain = ("src", "dst", "bytes", "start_us", "gap_us", "queue_pair")
+        ids = (f"{n}:{part.name(i)}" for n, part in enumerate(parts) for i in range(len(part)))
+        return cls(
+            **{column: joined(column) for column in plain},
+            gate=renumbered("gate", [part.gates.shape[0] for part in parts]),
+            gates=csr_array(block_diag([part.gates for part in parts])),
+            path=widened("path"),
+            ack_path=widened("ack_path"),
+            collective=renumbered("collective", [len(part.collectives) for part in parts]),
+            collectives=tuple(each for part in parts for each in part.collectives),
+            ids=tuple(ids) if any(part.ids for part in parts) else None,
+        )
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self) <= MAX_MESSAGES:
+            raise InputError(f"traffic needs 1 to {MAX_MESSAGES:,} messages, not {len(self):,}")
+        for column in ("bytes", "start_us", "gap_us"):
+            values = getattr(self, column)
+            bad = ~(np.isfinite(values) & (values >= 0))
+            if bad.any():
+                at = int(bad.argmax())
+                raise InputError(
+                    f"message {self.name(at)} has {column} = {values[at]:g}; it must be 0 or more"
+                )
+
+    def __len__(self) -> int:
+        return len(self.src)
+
+    def replace(self, **changes: Any) -> Self:
+        return replace(self, **changes)
+
+    def name(self, message: int) -> str:
+        return str(message) if self.ids is None else self.ids[message]
+
+    def after(self, message: int) -> Int[np.ndarray, " waited"]:
+        """The messages that this one waits for."""
+        gate = self.gate[message]
+        if gate == NONE:
+            return np.zeros(0, dtype=int)
+        return self.gates.indices[self.gates.indptr[gate] : self.gates.indptr[gate + 1]]
+
+    @property
+    def has_dependencies(self) -> bool:
+        return bool((self.gate != NONE).any())
+
+    @property
+    def has_paths(self) -> bool:
+        return bool((self.path != NONE).any())
+
+    @cached_property
+    def generations(self) -> list[Int[np.ndarray, " message"]]:
+        """The messages in layers, each of which waits only for earlier layers."""
+        gated = np.flatnonzero(self.gate != NONE)
+        waiters = csr_array(
+            (np.ones(len(gated), bool), (self.gate[gated], gated)), self.gates.shape
+        )
+        feeds, missing = self.gates.T.tocsr(), np.diff(self.gates.indptr)
+        layer = np.union1d(np.flatnonzero(self.gate == NONE), waiters[missing == 0].indices)
+        layers, placed = [], np.zeros(len(self), bool)
+        while len(layer):
+            layers.append(layer)
+            placed[layer] = True
+            fed, counts = np.unique(feeds[layer].indices, return_counts=True)
+            missing[fed] -= counts
+            layer = np.sort(waiters[fed[missing[fed] == 0]].indices)
+        if not placed.all():
+            raise InputError(f"messages wait for each other in a circle: {self._circle(placed)}")
+        return layers
+
+    def earliest_start_us(
+        self, duration_us: Float[np.ndarray, " message"]
+    ) -> Float[np.ndarray, " message"]:
+        """When each message would start if they took these times."""
+        feeds = self.gates.T.tocsr()
+        opens_us = np.zeros(self.gates.shape[0] + 1)  # NONE indexes the last, which stays 0
+        start_us = np.zeros(len(self))
+        for layer in self.generations:
+            ready_us = opens_us[self.gate[layer]] + self.gap_us[layer]
+            start_us[layer] = np.maximum(self.start_us[layer], ready_us)
+            fed = feeds[layer]
+            finish_us = np.repeat(start_us[layer] + duration_us[layer], np.diff(fed.indptr))
+            np.maximum.at(opens_us, fed.indices, finish_us)
+        return start_us
+
+    def _circle(self, placed: np.ndarray) -> str:
+        trail: dict[int, int] = {}
+        message = int(placed.argmin())
+        while message not in trail:
+            trail[message] = len(trail)
+            message = next(int(each) for each in self.after(message) if not placed[each])
+        circle = [*list(trail)[trail[message] :][:8], message]
+        return " waits for ".join(map(self.name, circle))
+
+    def __repr__(self) -> str:
+        hosts = len(np.union1d(self.src, self.dst))
+        return f"Traffic({len(self):,} messages, {self.bytes.sum() / 1e6:,.1f} MB, {hosts:,} hosts)"
+
+
+def _gates_of(after: Iterable[Iterable[int]], count: int) -> tuple[np.ndarray, csr_array]:
+    """One gate for each distinct set of awaited messages."""
+    rows: dict[tuple[int, ...], int] = {}
+    sets = [tuple(sorted(set(each))) for each in after] or [()] * count
+    if len(sets) != count:
+        raise InputError(f"`after` has {len(sets):,} entries for {count:,} messages")
+    gate = np.array([rows.setdefault(each, len(rows)) if each else NONE for each in sets], int)
+    members = np.array([message for row in rows for message in row], int)
+    stray = members[(members < 0) | (members >= count)]
+    if len(stray):
+        raise InputError(f"a message waits for message {stray[0]}, which does not exist")
+    bounds = np.cumsum([0, *map(len, rows)])
+    return gate, csr_array((np.ones(len(members), bool), members, bounds), (len(rows), count))
+
+
+def _padded(paths: Sequence[Sequence[int]], count: int) -> np.ndarray:
+    if len(paths) not in (0, count):
+        raise InputError(f"there are {len(paths):,} paths for {count:,} messages")
+    table = np.full((count, max(map(len, paths), default=0)), NONE)
+    for row, path in enumerate(paths):
+        table[row, : len(path)] = path
+    return table
