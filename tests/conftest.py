@@ -1,0 +1,24 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+ROOT = Path(__file__).parent.parent
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """The folder of packet-level reference cases."""
+    return ROOT / "reference"
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """Other projects' input files, where a copy lies beside the checkout."""
+    folder = ROOT.parent / "shared" / "samples"
+    if not folder.is_dir():
+        pytest.skip("no folder of sample files beside the checkout")
+    return folder
