@@ -1,1 +1,6 @@
 """Hosts, switches and links; routes and buffers. NumPy, on the host."""
+
+from difffabric.fabric.builders import fat_tree, gpu_cluster, leaf_spine, sites, star
+from difffabric.fabric.topology import CapacityChange
+
+__all__ = ["CapacityChange", "fat_tree", "gpu_cluster", "leaf_spine", "sites", "star"]

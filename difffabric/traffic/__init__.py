@@ -1,1 +1,24 @@
 """All traffic is a graph of messages. NumPy, on the host."""
+
+from difffabric.traffic.arrivals import Sizes, poisson
+from difffabric.traffic.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
+from difffabric.traffic.compose import delayed, repeat, sequence, striped
+from difffabric.traffic.patterns import incast, parameter_server, permutation
+from difffabric.traffic.servers import pxn
+
+__all__ = [
+    "Sizes",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "delayed",
+    "incast",
+    "parameter_server",
+    "permutation",
+    "poisson",
+    "pxn",
+    "reduce_scatter",
+    "repeat",
+    "sequence",
+    "striped",
+]
