@@ -135,6 +135,8 @@ def split(line: str) -> list[str]:
 
 def number(text: str, whole: bool = False, decimal: str | None = None) -> float:
     """A finite number, with thousands marks or a decimal comma where they cannot be misread."""
+    if re.fullmatch(r"\d{1,18}" if whole or decimal else r"\d{1,18}(\.\d+)?", text):
+        return float(text)
     plain = unicodedata.normalize("NFKC", text).strip().replace("−", "-").lstrip("'")
     plain = re.sub(r"(?<=\d)[ '’](?=\d{3}(?!\d))", "", plain)
     if match := re.fullmatch(r"[+-]?[1-9]\d{0,2}([.,])\d{3}", plain):

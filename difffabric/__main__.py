@@ -1,0 +1,3 @@
+from difffabric.cli import main
+
+main()

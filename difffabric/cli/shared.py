@@ -1,0 +1,182 @@
+"""The options, progress bar and output that all commands share."""
+
+import json
+import math
+import re
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Protocol
+
+import typer
+from rich.console import Console
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from difffabric.formats.settings import Sources
+    from difffabric.scenario import Scenario
+
+LOG_EVERY_S = 10.0  # progress, where stderr is no terminal
+
+_INPUT = "A scenario file, an ns-3 config, or a bundled example's name."
+_SETTINGS = (
+    "A preset, a setting.toml, `mlxconfig q` output, a sysfs dump, SONiC's config_db.json or an "
+    "ns-3 config. Repeat it to combine NIC and switch files."
+)
+
+
+def _file(name: str, text: str) -> Any:
+    return typer.Option(name, metavar="FILE", help=text)
+
+
+Input = Annotated[str, typer.Argument(metavar="INPUT", help=_INPUT, show_default=False)]
+Inputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help=_INPUT, show_default=False)]
+SettingOption = Annotated[
+    list[str] | None, typer.Option("--setting", metavar="PRESET_OR_FILE", help=_SETTINGS)
+]
+CurrentOption = Annotated[
+    list[str] | None,
+    typer.Option("--current", metavar="PRESET_OR_FILE", help=f"What runs today. {_SETTINGS}"),
+]
+TopologyOption = Annotated[Path | None, _file("--topology", "An ns-3 topology, for INPUT's own.")]
+TrafficOption = Annotated[
+    Path | None,
+    _file("--traffic", "Flows, messages, an AICB workload or nccl-tests output, for INPUT's own."),
+]
+AsDcqcn = Annotated[
+    bool, typer.Option("--as-dcqcn", help="Read a config with another CC_MODE as DCQCN.")
+]
+Seed = Annotated[int, typer.Option("--seed", min=0, max=2**31 - 1, metavar="N", help="The seed.")]
+Out = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="The folder to write to.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+class Update(Protocol):
+    def __call__(self, done: float, description: str | None = None) -> None: ...
+
+
+def load_input(
+    source: str,
+    topology: Path | None = None,
+    traffic: Path | None = None,
+    as_dcqcn: bool = False,
+    setting: "Sources | None" = None,
+) -> "Scenario":
+    from difffabric.formats import load
+
+    return load(source, topology=topology, traffic=traffic, as_dcqcn=as_dcqcn, setting=setting)
+
+
+def _console(stderr: bool = False) -> Console:
+    """Users' text stays text; a pipe gets whole lines, whatever the terminal's width."""
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 10_000
+    return console
+
+
+def _printable(text: Any) -> str:
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", str(text))
+
+
+def show(text: str = "") -> None:
+    _console().print(_printable(text), soft_wrap=True)
+
+
+def note(text: str) -> None:
+    print(_printable(text), file=sys.stderr)
+
+
+def show_table(
+    rows: "pd.DataFrame | Sequence[Mapping[str, Any]]", title: str | None = None
+) -> None:
+    from rich import box
+    from rich.table import Table
+
+    from difffabric.report.text import cell
+
+    records: Any = rows if isinstance(rows, Sequence) else rows.to_dict("records")
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    columns = list(dict.fromkeys(column for record in records for column in record))
+    for column in columns:
+        words = all(isinstance(record.get(column), str | None) for record in records)
+        table.add_column(_printable(column), justify="left" if words else "right", overflow="fold")
+    for record in records:
+        table.add_row(*(_printable(cell(record.get(column))) for column in columns))
+    show(f"\n{title}" if title else "")
+    _console().print(table)
+
+
+def emit(document: Any) -> None:
+    """Prints strict JSON: a number that is not finite becomes null."""
+    print(json.dumps(_plain(document), indent=2, allow_nan=False))
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "columns"):
+        return _plain(value.to_dict("records"))
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    if hasattr(value, "to_dict"):
+        return _plain(value.to_dict())
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return str(value) if isinstance(value, Path) else value
+
+
+@contextmanager
+def progress(title: str) -> Iterator[Update]:
+    """A bar with the time left on stderr; in a log, a line now and then."""
+    from rich import progress as bars
+
+    console = _console(stderr=True)
+    if not console.is_interactive:
+        yield _logger(title)
+        return
+    columns = (
+        bars.SpinnerColumn(),
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeElapsedColumn(),
+        "left:",
+        bars.TimeRemainingColumn(),
+    )
+    with bars.Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, speed_estimate_period=120
+    ) as bar:
+        task = bar.add_task(title, total=1)
+
+        def update(done: float, description: str | None = None) -> None:
+            bar.update(task, completed=float(done), description=description)
+
+        yield update
+
+
+def _logger(title: str) -> Update:
+    began = logged = time.monotonic()
+
+    def update(done: float, description: str | None = None) -> None:
+        nonlocal logged, title
+        title, now = description or title, time.monotonic()
+        if now - logged >= LOG_EVERY_S and 0 < done < 1:
+            logged = now
+            left = timedelta(seconds=round(min((now - began) * (1 - done) / done, 1e9)))
+            note(f"{title}: {done:.0%}, about {left} left")
+
+    return update
+
+
+def fail_unless_finished(result: Any) -> None:
+    if not result.finished:
+        note(f"The run did not finish: {result.status}")
+        raise typer.Exit(1)

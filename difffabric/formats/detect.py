@@ -1,0 +1,58 @@
+"""Tells users' files apart by what they hold, since few have a telling name."""
+
+import re
+from enum import StrEnum
+from pathlib import Path
+
+from difffabric.files import Row, read_text, split
+from difffabric.formats import connectx, nccl, ns3_config
+from difffabric.formats.ns3_rows import is_data
+
+_HEAD_CHARACTERS = 2_000_000
+
+
+class Format(StrEnum):
+    SCENARIO = "a scenario"
+    CONFIG = "an ns-3 config"
+    TOPOLOGY = "a topology"
+    FLOWS = "a flow file"
+    MESSAGES = "a table of messages"
+    WORKLOAD = "an AICB workload"
+    NCCL = "the output of nccl-tests"
+    SIZES = "a size distribution"
+    SETTING = "a setting"
+    UNKNOWN = "in no format that difffabric reads"
+
+
+def detect(path: Path) -> Format:
+    text = read_text(path)[:_HEAD_CHARACTERS]
+    tables = set(re.findall(r"(?m)^[ \t]*\[+[ \t]*(\w+)", text.lower()))
+    if tables == {"setting"} or text.lstrip().startswith("{"):
+        return Format.SETTING
+    if path.suffix.lower() == ".toml" or "fabric" in tables:
+        return Format.SCENARIO
+    if ns3_config.is_config(text):
+        return Format.CONFIG
+    if nccl.is_output(text):
+        return Format.NCCL
+    if connectx.is_dump(text):
+        return Format.SETTING
+    if re.search(r"(?i)\b(NONE|ALLREDUCE|ALLGATHER|REDUCESCATTER|ALLTOALL)\w*[\s,;]+\d.*\d", text):
+        return Format.WORKLOAD
+    rows = [Row(0, fields) for line in text.split("\n", 100)[:100] if (fields := split(line))]
+    return _by_shape(rows, path)
+
+
+def _by_shape(rows: list[Row], path: Path) -> Format:
+    first = next((i for i, row in enumerate(rows) if is_data(row)), len(rows))
+    widths = [len(row.fields) for row in rows[first : first + 2]]
+    heading = " ".join(field for row in rows[:first] for field in row.fields).lower()
+    if widths[:1] == [1]:
+        return Format.FLOWS
+    if widths == [2, 2]:
+        return Format.SIZES
+    if re.search(r"\b(src|source|sender)\b", heading):
+        return Format.MESSAGES
+    if any(re.search(r"(?i)\d ?[kmgt](b?ps|b/s|\b)", " ".join(row.fields)) for row in rows[first:]):
+        return Format.TOPOLOGY
+    return Format.MESSAGES if path.suffix.lower() in (".csv", ".tsv") else Format.UNKNOWN

@@ -1,0 +1,52 @@
+"""HPCC's flow completion file, which its analysis scripts read."""
+
+import numpy as np
+import pandas as pd
+
+from difffabric.errors import InputError
+from difffabric.files import PathLike, at, read_rows
+from difffabric.formats.ns3_flows import dports
+from difffabric.formats.ns3_rows import natural
+from difffabric.traffic.graph import Traffic
+
+COLUMNS = ("src", "dst", "sport", "dport", "bytes", "start_ns", "fct_ns", "standalone_ns")
+_FIRST_ADDRESS = 0x0B000001
+_FIRST_SPORT = 10_000  # each pair of hosts counts up from here
+
+
+def read_fct(path: PathLike) -> pd.DataFrame:
+    """A row for each finished flow, with node ids in place of addresses."""
+    rows = []
+    for line, fields in read_rows(path):
+        with at(path, line):
+            try:
+                src, dst = ((int(address, 16) >> 8) & 0xFFFF for address in fields[:2])
+                rows.append(dict(zip(COLUMNS, (src, dst, *map(natural, fields[2:])), strict=True)))
+            except ValueError:
+                raise InputError(f"a row is `sip dip {' '.join(COLUMNS[2:])}`") from None
+    return pd.DataFrame(rows, columns=list(COLUMNS), dtype="int64")
+
+
+def fct_text(
+    traffic: Traffic, start_us: np.ndarray, finish_us: np.ndarray, ideal_us: np.ndarray
+) -> str:
+    """The finished messages that crossed a link, in order of finish, on the flow file's clock."""
+    start_us, finish_us, ideal_us = np.array([start_us, finish_us, ideal_us], float)
+    done = np.isfinite(finish_us) & (traffic.src != traffic.dst)
+    flows = pd.DataFrame({"src": traffic.src, "dst": traffic.dst, "dport": dports(traffic)})
+    flows = flows.assign(bytes=traffic.bytes, start=start_us, finish=finish_us, ideal=ideal_us)
+    flows = flows[done].sort_values("start", kind="stable")
+    sport = (_FIRST_SPORT + flows.groupby(["src", "dst"]).cumcount()) % 2**16
+    flows = flows.assign(sport=sport).sort_values("finish", kind="stable")
+    origin_ns = getattr(traffic, "origin_s", 0.0) * 1e9
+    columns = (
+        _FIRST_ADDRESS + 256 * flows["src"],
+        _FIRST_ADDRESS + 256 * flows["dst"],
+        flows["sport"],
+        flows["dport"],
+        flows["bytes"],
+        origin_ns + 1000 * flows["start"],
+        1000 * (flows["finish"] - flows["start"]),
+        1000 * flows["ideal"],
+    )
+    return "".join(map("{:08x} {:08x} {} {} {:.0f} {:.0f} {:.0f} {:.0f}\n".format, *columns))

@@ -1,0 +1,131 @@
+"""`load`: a scenario from whatever files a user has."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from difffabric.dcqcn.setting import Setting
+from difffabric.errors import InputError, unknown
+from difffabric.fabric.topology import Fabric
+from difffabric.files import PathLike, at, warn
+from difffabric.formats import nccl, settings
+from difffabric.formats.detect import Format, detect
+from difffabric.formats.ns3_config import Config
+from difffabric.formats.ns3_flows import read_flows
+from difffabric.formats.ns3_topology import read_topology
+from difffabric.scenario import Scenario
+
+_TRAFFIC = (Format.FLOWS, Format.MESSAGES, Format.WORKLOAD, Format.NCCL)
+_ADVICE = {
+    Format.TOPOLOGY: "add --traffic FILE (flows, messages, an AICB workload or nccl-tests output)",
+    Format.SIZES: 'name it as the `sizes` of a scenario\'s traffic of kind "poisson"',
+    Format.SETTING: "give it with --setting or --current, after a scenario or a config",
+    Format.UNKNOWN: "give a TOML scenario, an ns-3 config, or a name from `difffabric examples`",
+} | dict.fromkeys(_TRAFFIC, "add --topology FILE, or give it as --traffic after a scenario")
+
+
+def load(
+    source: PathLike,
+    *,
+    topology: PathLike | None = None,
+    traffic: PathLike | None = None,
+    as_dcqcn: bool = False,
+    setting: settings.Sources | None = None,
+) -> Scenario:
+    """A scenario from a TOML file, a bundled example's name, or an HPCC or SimAI config.
+
+    `topology` and `traffic` are files that supply or replace the source's own. `as_dcqcn` reads
+    a config that selects another algorithm. `setting` replaces the current setting: a preset, a
+    `setting.toml`, or dumps of a NIC and a switch.
+    """
+    path = _located(source)
+    form = detect(path)
+    if form is Format.SCENARIO:
+        scenario = _from_toml(path, topology, traffic)
+    elif form is Format.CONFIG:
+        scenario = _from_config(Config(path, as_dcqcn), topology, traffic)
+    elif form is Format.TOPOLOGY and traffic and not topology:
+        scenario = _from_parts(path, traffic)
+    elif form in _TRAFFIC and topology and not traffic:
+        scenario = _from_parts(topology, path)
+    else:
+        with at(path):
+            raise InputError(f"this is {form}; {_ADVICE[form]}")
+    return settings.adopt(scenario, setting)
+
+
+def _located(source: PathLike) -> Path:
+    from difffabric import examples
+
+    path, catalog = Path(source), examples.catalog()
+    for file in (path, path / "scenario.toml", path / "config.txt"):
+        if os.path.lexists(file) and not file.is_dir():
+            return file
+    if (name := str(source).lower()) in catalog:
+        if examples.is_sync(name):
+            raise InputError(f"the example {name!r} is for `difffabric sync`")
+        return examples.path(name)
+    if str(source) == path.stem and not os.path.lexists(path):
+        raise unknown("example or file", str(source), catalog)
+    return path
+
+
+def _from_toml(path: Path, topology: PathLike | None, traffic: PathLike | None) -> Scenario:
+    from difffabric.formats.scenario_file import read_scenario
+
+    if topology:
+        with at(path):
+            raise InputError("a scenario has its own fabric; set `topology` in its [fabric] table")
+    scenario = read_scenario(path)
+    if not traffic:
+        return scenario
+    with at(traffic):
+        return scenario.replace(**_traffic(Path(traffic), scenario.fabric))
+
+
+def _from_config(config: Config, topology: PathLike | None, traffic: PathLike | None) -> Scenario:
+    with at(config.path):
+        fabric = read_topology(topology or config.file("TOPOLOGY_FILE", "--topology"))
+        fabric = fabric.replace(buffer_bytes=config.buffer_bytes())
+        setting = Setting.from_dict(config.knobs(fabric))
+    for caution in config.cautions:
+        warn(caution)
+    path = Path(traffic or config.file("FLOW_FILE", "--traffic"))
+    name = config.path.resolve().parent.name if config.path.stem == "config" else config.path.stem
+    with at(path):
+        return Scenario(
+            fabric,
+            setting=setting,
+            nic=config.nic(),
+            name=name,
+            cautions=config.cautions,
+            **_traffic(path, fabric),
+        )
+
+
+def _from_parts(topology: PathLike, traffic: PathLike) -> Scenario:
+    fabric, path = read_topology(topology), Path(traffic)
+    nic = "connectx" if detect(path) is Format.NCCL else "hpcc-ns3"  # nccl-tests ran on real NICs
+    with at(path):
+        return Scenario(fabric, nic=nic, name=path.stem, **_traffic(path, fabric))
+
+
+def _traffic(path: Path, fabric: Fabric) -> dict[str, Any]:
+    """A scenario's `traffic`, and its `phases` where the file gives a short form."""
+    form = detect(path)
+    if form is Format.WORKLOAD:
+        from difffabric.formats.aicb import read_workload
+
+        job = read_workload(path, fabric)
+        return {"traffic": job.traffic, "phases": job.phases}
+    if form is Format.MESSAGES:
+        from difffabric.formats.messages import read_messages
+
+        return {"traffic": read_messages(path)}
+    if form is Format.NCCL:
+        return {"traffic": nccl.read_nccl_traffic(path, fabric)}
+    if form in (Format.FLOWS, Format.UNKNOWN):
+        return {"traffic": read_flows(path)}
+    raise InputError(
+        f"this is {form}; traffic is flows, messages, an AICB workload or nccl-tests output"
+    )

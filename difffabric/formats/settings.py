@@ -1,0 +1,106 @@
+"""Settings from a preset's name, our `setting.toml`, a device's dump or an ns-3 config."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tomli_w
+
+from difffabric.dcqcn.knobs import KNOBS
+from difffabric.dcqcn.presets import PRESETS
+from difffabric.dcqcn.setting import Setting
+from difffabric.errors import InputError, unknown
+from difffabric.files import PathLike, at, read_text, read_toml, warn, write_text
+from difffabric.formats import connectx, ns3_config, sonic
+from difffabric.scenario import Scenario
+
+VERSION = 1
+Sources = PathLike | Sequence[PathLike]
+
+
+class Reading(NamedTuple):
+    """The knobs that one source gives, and what a verdict must repeat about it."""
+
+    values: dict[str, Any]
+    cautions: tuple[str, ...] = ()
+    config_db: sonic.ConfigDb | None = None
+
+
+def read_setting(sources: Sources | None, scenario: Scenario) -> Setting:
+    """The scenario's current setting, overlaid in turn with what each source gives."""
+    return adopt(scenario, sources).setting
+
+
+def adopt(scenario: Scenario, sources: Sources | None) -> Scenario:
+    """The scenario with the sources as its current setting, and with their cautions."""
+    for source in [sources] if isinstance(sources, str | os.PathLike) else sources or ():
+        scenario = overlaid(scenario, source, read_source(source, scenario))
+    return scenario
+
+
+def overlaid(scenario: Scenario, source: PathLike, reading: Reading) -> Scenario:
+    for caution in reading.cautions:
+        warn(caution)
+    with at(source):
+        setting = Setting.from_dict(scenario.setting.to_dict() | reading.values)
+        cautions = dict.fromkeys(scenario.cautions + reading.cautions)
+        return scenario.replace(setting=setting, cautions=tuple(cautions))
+
+
+def read_source(source: PathLike, scenario: Scenario) -> Reading:
+    path = Path(source)
+    if not os.path.isfile(path) and str(source).lower() in PRESETS:  # noqa: PTH113
+        return Reading(Setting.preset(str(source), scenario).to_dict())
+    if not os.path.lexists(path) and re.fullmatch(r"[\w-]*", str(source)):
+        raise unknown("preset or file", str(source), PRESETS)
+    if os.path.isdir(path):  # noqa: PTH112
+        path = path / "setting.toml"
+    text = read_text(path)
+    if text.lstrip().startswith("{"):
+        values = sonic.read_thresholds(path, scenario.fabric)
+        return Reading(values, config_db=sonic.read_config_db(path))
+    if path.suffix.lower() == ".toml" or re.search(r"(?m)^(format_version\b|\[setting\])", text):
+        return Reading(_read_ours(path, scenario))
+    if ns3_config.is_config(text):
+        return Reading(ns3_config.Config(path).knobs(scenario.fabric))
+    if connectx.is_dump(text):
+        return Reading(*connectx.read_dump(path))
+    with at(path):
+        raise InputError(
+            "this is no setting; give a setting.toml, the output of `mlxconfig q`, a sysfs dump, "
+            "SONiC's config_db.json or an ns-3 config"
+        )
+
+
+def _read_ours(path: Path, scenario: Scenario) -> dict[str, Any]:
+    document = {key.lower(): value for key, value in read_toml(path).items()}
+    with at(path):
+        if (version := document.pop("format_version", VERSION)) != VERSION:
+            raise InputError(
+                f"format_version is {version!r}, and this difffabric reads {VERSION}; upgrade it"
+            )
+        if isinstance(document.get("setting"), dict):
+            document |= {key.lower(): value for key, value in document.pop("setting").items()}
+        if not document:
+            raise InputError("the file sets no knob")
+        preset = document.pop("preset", None)
+        return (
+            {} if preset is None else Setting.preset(str(preset), scenario).to_dict()
+        ) | document
+
+
+def setting_text(setting: Setting) -> str:
+    values = setting.to_dict()
+    lines = [f"format_version = {VERSION}", "", "[setting]"]
+    for name, value in values.items():
+        if not isinstance(value, dict):
+            meaning = f"  # {KNOBS[name].meaning}" if name in KNOBS else ""
+            lines.append(f"{tomli_w.dumps({name: value}).strip():<32}{meaning}".rstrip())
+    grouped = {name: value for name, value in values.items() if isinstance(value, dict)}
+    return "\n".join([*lines, "\n" + tomli_w.dumps({"setting": grouped}) if grouped else ""])
+
+
+def write_setting(path: PathLike, setting: Setting, force: bool = False) -> None:
+    write_text(path, setting_text(setting), force)
