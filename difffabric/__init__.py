@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from difffabric.dcqcn.setting import Setting
+    from difffabric.engine.simulate import simulate
     from difffabric.errors import InputError
     from difffabric.fabric.topology import Fabric
+    from difffabric.formats.loading import load
     from difffabric.scenario import Scenario
     from difffabric.traffic.graph import Traffic
 
@@ -19,7 +21,10 @@ _HOMES = {
     "Scenario": "scenario",
     "Setting": "dcqcn.setting",
     "Traffic": "traffic.graph",
+    "load": "formats.loading",
+    "simulate": "engine.simulate",
 }
+_PACKAGES = ("engine", "fabric", "sync", "traffic", "tuning")
 
 __all__ = [
     "Fabric",
@@ -27,10 +32,14 @@ __all__ = [
     "Scenario",
     "Setting",
     "Traffic",
+    "load",
+    "simulate",
 ]
 
 
 def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return import_module(f"difffabric.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'difffabric' has no attribute {name!r}")
     return getattr(import_module(f"difffabric.{_HOMES[name]}"), name)

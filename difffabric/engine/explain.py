@@ -1,0 +1,58 @@
+"""Words for runs that did not finish, or in which DCQCN had nothing to do."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from difffabric.scenario import Scenario
+
+_NAMED = 8
+
+CROWDED = (
+    "more messages were in flight at once than the run had slots for. Outside `jit` and `vmap`, "
+    "`simulate` makes room by itself; inside, run a model built with a larger `pool_scale`"
+)
+
+
+def deadlock(scenario: Scenario, at_us: float, unfinished: np.ndarray, stuck: np.ndarray) -> str:
+    cause = _dead_links(scenario) or "Their routes form a cycle: change the paths, or mark sooner."
+    return (
+        f"PFC deadlock by {at_us:,.0f} us: ports {_ports(scenario, stuck)} are paused for good, "
+        f"and messages {_some(unfinished, scenario.traffic.name)} cannot finish. {cause}"
+    )
+
+
+def out_of_time(scenario: Scenario, at_us: float, unfinished: np.ndarray, stuck: np.ndarray) -> str:
+    paused = f" Ports {_ports(scenario, stuck)} were paused." if stuck.any() else ""
+    cause = _dead_links(scenario) or "Raise the time limit, or the setting's rate floor."
+    return (
+        f"gave up at the time limit of {at_us:,.0f} us: messages "
+        f"{_some(unfinished, scenario.traffic.name)} had not finished.{paused} {cause}"
+    )
+
+
+def never_marked(scenario: Scenario, peak_kb: np.ndarray) -> str:
+    peak = peak_kb[scenario.fabric.marks].max(initial=0)
+    window = ", as the window holds senders back" if scenario.setting.window > 0 else ""
+    if peak < 1:
+        return f"DCQCN never acted: no queue formed at any port that marks{window}"
+    return f"DCQCN never acted: the longest queue, {peak:,.0f} KB, stayed below kmin{window}"
+
+
+def _dead_links(scenario: Scenario) -> str:
+    fabric = scenario.fabric
+    share = np.ones(len(fabric.ends))
+    for change in sorted(fabric.schedule, key=lambda change: change.at_us):
+        share[list(change.links)] = change.share
+    dead = np.repeat(share == 0, 2)
+    return f"The schedule leaves ports {_ports(scenario, dead)} no capacity." if dead.any() else ""
+
+
+def _ports(scenario: Scenario, chosen: np.ndarray) -> str:
+    return _some(chosen, scenario.fabric.port_names.__getitem__)
+
+
+def _some(chosen: np.ndarray, name: Callable[[int], str]) -> str:
+    indices = np.flatnonzero(chosen).tolist()
+    more = f" and {len(indices) - _NAMED:,} more" if len(indices) > _NAMED else ""
+    return ", ".join(map(name, indices[:_NAMED])) + more

@@ -1,0 +1,120 @@
+"""A scenario as one pytree of arrays, built once."""
+
+from dataclasses import replace
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import jax
+import numpy as np
+import pandas as pd
+from jaxtyping import Array, Int
+
+from difffabric.dcqcn.setting import Setting
+from difffabric.engine.network import Network, Scalar, to_device
+from difffabric.engine.schedule import Schedule
+from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS
+from difffabric.fabric.routing import NO_PORT, Routes, ecmp_routes, given_ports
+from difffabric.scenario import MAX_TIME_US, Scenario
+from difffabric.traffic.graph import NONE, OWN_QUEUE_PAIR
+
+_PATIENCE = 50  # a run gives up after this many times the work of its busiest port or longest chain
+_LEAST_LIMIT_US = 50_000.0
+
+
+class Model(NamedTuple):
+    """Any of its numbers can be changed or batched, and nothing compiles again."""
+
+    network: Network
+    schedule: Schedule
+    routes: Routes  # of each message, and of the schedule's stand-in
+    hosts: Int[Array, ""]
+    limit_us: Scalar
+
+
+_built: WeakKeyDictionary[Scenario, dict[tuple[int, bool], Model]] = WeakKeyDictionary()
+
+
+def build(scenario: Scenario, *, pool_scale: int = 1) -> Model:
+    """The scenario's arrays. `pool_scale` widens the pool of slots for lone messages."""
+    models, key = _built.setdefault(scenario, {}), (pool_scale, jax.config.jax_enable_x64)
+    if key not in models:
+        models[key] = _build(scenario, pool_scale)
+    return models[key]
+
+
+def per_port(scenario: Scenario, setting: Setting) -> Setting:
+    """The setting with its thresholds as the engine takes them: scalars, or one for every port."""
+    if setting.by == "fabric":
+        return setting
+    fabric = scenario.fabric
+    index = np.append(scenario.group_of_ports(setting), 0)
+    scale = np.append(fabric.port_gbps / fabric.host_gbps, 1) if setting.by == "tier" else 1
+    return replace(
+        setting,
+        kmin_kb=setting.kmin_kb[..., index] * scale,
+        kmax_kb=setting.kmax_kb[..., index] * scale,
+        pmax=setting.pmax[..., index],
+        by="port",
+        groups=(),
+    )
+
+
+def route(scenario: Scenario) -> Routes:
+    """The ports of each message: along its given path, or by ECMP."""
+    fabric, traffic = scenario.fabric, scenario.traffic
+    src, dst, lasting = traffic.src, traffic.dst, _lasting(scenario)
+    # A new queue pair takes its pair's next UDP port, and so a new hash.
+    by_start = np.argsort(traffic.start_us, kind="stable")
+    flow = np.empty_like(src)
+    flow[by_start] = pd.Series(by_start).groupby((src << 32 | dst)[by_start]).cumcount()
+    flow = np.where(lasting, traffic.queue_pair, flow) % 50_000
+    keys, back = np.unique(src << 32 | dst << 16 | flow, return_inverse=True)
+    drawn = ecmp_routes(fabric, keys >> 32, keys >> 16 & 0xFFFF, keys & 0xFFFF, scenario.ecmp_seed)
+
+    given = [(src, traffic.path, dst), (dst, traffic.ack_path, src)]
+    hops = max(2, drawn.data.shape[1], *(path.shape[1] + 1 for _, path, _ in given))
+    tables = np.full((2, len(traffic), hops), NO_PORT, np.int32)
+    for table, ports, (start, path, end) in zip(tables, drawn, given, strict=True):
+        table[:, : ports.shape[1]] = ports[back]
+        rows = np.flatnonzero((path != NONE).any(axis=1))
+        table[rows] = NO_PORT
+        table[rows, : path.shape[1] + 1] = given_ports(fabric, start[rows], path[rows], end[rows])
+    return Routes(*tables)
+
+
+def _lasting(scenario: Scenario) -> np.ndarray:
+    """The messages that ride a queue pair which outlives them."""
+    traffic = scenario.traffic
+    return (
+        scenario.nic.connectx
+        & (traffic.queue_pair != OWN_QUEUE_PAIR)
+        & (traffic.src != traffic.dst)
+    )
+
+
+def _build(scenario: Scenario, pool_scale: int) -> Model:
+    fabric, traffic, routes = scenario.fabric, scenario.traffic, route(scenario)
+    columns = pd.DataFrame(np.column_stack([traffic.queue_pair, routes.data, routes.ack]))
+    queue_pair = np.where(_lasting(scenario), columns.groupby(list(columns)).ngroup(), NONE)
+
+    least_share = min((c.share for c in fabric.schedule if c.share > 0), default=1)
+    rate = np.append(fabric.port_gbps * BYTES_PER_US_PER_GBPS * scenario.nic.efficiency, np.inf)
+    hop_us = traffic.bytes[:, None] / rate[routes.data]
+    wires_us = 2 * np.append(fabric.port_delay_us, 0)[routes.data].sum(axis=1)
+    alone_us = (
+        hop_us.max(axis=1) + wires_us + scenario.nic.startup_us * (traffic.src != traffic.dst)
+    )
+    limit_us = scenario.limit_us
+    if limit_us is None:
+        slow_us = _PATIENCE * alone_us / least_share + 2 * scenario.step_us
+        busiest_us = np.bincount(routes.data.ravel() + 1, hop_us.ravel()).max() / least_share
+        limit_us = (traffic.earliest_start_us(slow_us) + slow_us).max() + _PATIENCE * busiest_us
+        limit_us += _LEAST_LIMIT_US + max((change.at_us for change in fabric.schedule), default=0)
+    stand_in = ((0, 1), (0, 0))
+    return Model(
+        network=Network.of(fabric, scenario.nic, scenario.step_us),
+        schedule=Schedule.of(traffic, queue_pair, alone_us, pool_scale),
+        routes=Routes(*(to_device(np.pad(r, stand_in, constant_values=NO_PORT)) for r in routes)),
+        hosts=to_device(len(fabric.hosts)),
+        limit_us=to_device(float(min(limit_us, MAX_TIME_US, 2**30 * scenario.step_us))),
+    )

@@ -1,0 +1,201 @@
+"""What a run shows."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jaxtyping import Array, Bool, Int
+
+from difffabric.engine import explain
+from difffabric.engine.dispatch import NOT_YET, PerMessage, Progress
+from difffabric.engine.inherit import inherited_finish_us, latest
+from difffabric.engine.model import Model
+from difffabric.engine.network import Paths, PerPort, Scalar
+from difffabric.engine.series import Series
+from difffabric.engine.state import State
+from difffabric.errors import InputError
+from difffabric.scenario import Scenario
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+SCALARS = ("completion_us", "queue_delay_us", "peak_queue_kb", "paused_us", "cost_us")
+COSTLY_WAIT_US = 200  # a mean wait this long doubles the cost
+PAUSE_WEIGHT = 10  # every host paused for 1% of the time costs 10%
+
+
+class Outcome(IntEnum):
+    RUNNING = 0
+    FINISHED = 1
+    DEADLOCKED = 2
+    OUT_OF_TIME = 3
+    CROWDED = 4  # more lone messages were in flight than there were slots
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False)
+class Result:
+    """A pytree. An unfinished run has infinite completion and cost, and `status` says why."""
+
+    outcome: Int[Array, ""]
+    completion_us: Scalar
+    queue_delay_us: Scalar  # a byte's mean wait in switches
+    peak_queue_kb: Scalar
+    paused_us: Scalar  # summed over ports
+    cost_us: Scalar
+    marked_packets: Scalar  # expected; a packet counts at each port that marks it
+    elapsed_us: Scalar  # the completion, or where the run gave up
+    sent_share: Scalar  # of all bytes; with `elapsed_us`, how near an unfinished run came
+    steps: Int[Array, ""]
+    start_us: PerMessage
+    finish_us: PerMessage
+    ideal_us: PerMessage  # its time alone on the fabric
+    port_peak_kb: PerPort
+    port_mean_kb: PerPort
+    port_marks: PerPort
+    port_paused_us: PerPort
+    port_sent_bytes: PerPort
+    port_stuck: Bool[Array, " port"]  # paused, with bytes waiting, when the run ended
+    series: Series | None = None
+    scenario: Scenario | None = field(default=None, metadata={"static": True})
+
+    @property
+    def finished(self) -> Bool[Array, ""]:
+        return self.outcome == Outcome.FINISHED
+
+    @property
+    def slowdown(self) -> PerMessage:
+        """Each message's time over its time alone; 1 for those that cross no link."""
+        ended, on_wire = jnp.isfinite(self.finish_us), self.ideal_us > 1e-3
+        took_us = jnp.where(ended, self.finish_us - self.start_us, 0)
+        ratio = jnp.where(on_wire, took_us / jnp.where(on_wire, self.ideal_us, 1), 1)
+        return jnp.where(ended, ratio, jnp.inf)
+
+    @property
+    def status(self) -> str:
+        """`"finished"`, or why not, with the ports or messages at fault."""
+        scenario, outcome = self._scenario(), int(self.outcome)
+        if outcome == Outcome.FINISHED:
+            return "finished"
+        if outcome == Outcome.CROWDED:
+            return explain.CROWDED
+        unfinished, stuck = np.isinf(self.finish_us), np.asarray(self.port_stuck)
+        describe = explain.deadlock if outcome == Outcome.DEADLOCKED else explain.out_of_time
+        return describe(scenario, float(self.elapsed_us), unfinished, stuck)
+
+    @property
+    def idle_reason(self) -> str | None:
+        """Why DCQCN never acted, if it never did."""
+        if self.marked_packets > 0:
+            return None
+        return explain.never_marked(self._scenario(), np.asarray(self.port_peak_kb))
+
+    def summary(self) -> dict[str, Any]:
+        """The scalars, as Python numbers."""
+        figures = {name: float(getattr(self, name)) for name in SCALARS}
+        return {"finished": bool(self.finished), "status": self.status, **figures}
+
+    def messages(self) -> pd.DataFrame:
+        traffic = self._scenario().traffic
+        given = {"id": traffic.ids or range(len(traffic)), "src": traffic.src, "dst": traffic.dst}
+        times = self._columns("", "start_us", "finish_us", "ideal_us", "slowdown")
+        return pd.DataFrame(given | {"bytes": traffic.bytes} | times)
+
+    def ports(self) -> pd.DataFrame:
+        fabric = self._scenario().fabric
+        figures = self._columns("port_", "peak_kb", "mean_kb", "marks", "paused_us", "sent_bytes")
+        return pd.DataFrame({"port": fabric.port_names, "gbps": fabric.port_gbps} | figures)
+
+    def collectives(self) -> pd.DataFrame:
+        """Each collective's time, and its bus bandwidth as nccl-tests defines it."""
+        traffic = self._scenario().traffic
+        table = pd.DataFrame(
+            map(vars, traffic.collectives), columns=["name", "kind", "ranks", "bytes"]
+        )
+        times = pd.DataFrame(self._columns("", "start_us", "finish_us")).groupby(traffic.collective)
+        table["start_us"] = times["start_us"].min().reindex(table.index)
+        finish_us = times["finish_us"].max().reindex(table.index)
+        table["time_us"] = (finish_us - table["start_us"]).fillna(np.inf)
+        bus_bytes = np.array([each.bus_bytes for each in traffic.collectives])
+        return table.assign(busbw_gbytes_s=bus_bytes / table["time_us"] / 1000)
+
+    def plot(self) -> "Figure":
+        from difffabric.report.plots import plot_result
+
+        return plot_result(self)
+
+    def _columns(self, prefix: str, *names: str) -> dict[str, Any]:
+        return {name: np.asarray(getattr(self, prefix + name), float) for name in names}
+
+    def _scenario(self) -> Scenario:
+        if self.scenario is None or np.ndim(self.outcome):
+            raise InputError("names and tables need a single result from `simulate` or `sweep`")
+        return self.scenario
+
+    def _repr_html_(self) -> str | None:
+        if self.scenario is None or np.ndim(self.outcome):
+            return None
+        return pd.DataFrame([self.summary()]).round(1).to_html(index=False)
+
+    def __repr__(self) -> str:
+        return f"Result({', '.join(f'{name}={getattr(self, name)}' for name in SCALARS)})"
+
+
+def cost_us(completion_us: Any, queue_delay_us: Any, paused_us: Any, hosts: Any) -> Any:
+    return completion_us * (1 + queue_delay_us / COSTLY_WAIT_US) + PAUSE_WEIGHT * paused_us / hosts
+
+
+def summarize(
+    model: Model,
+    paths: Paths,
+    state: State,
+    progress: Progress,
+    outcome: Int[Array, ""],
+    series: Series | None,
+    exact: bool,
+) -> Result:
+    network, totals = model.network, state.totals
+    stabilized, finished = state.law.smooth and not exact, outcome == Outcome.FINISHED
+    finish_us = progress.finish_us
+    if stabilized and model.schedule.sequenced:
+        finish_us = inherited_finish_us(model.schedule, progress)
+    last_us = latest(finish_us[:-1]) if stabilized else finish_us[:-1].max()
+    elapsed_us = jnp.where(finished, last_us, state.tick * network.step_us)
+
+    on_wire = paths.data[0] < network.ports - 1
+    wire_bytes = on_wire * network.wire_bytes(model.schedule.bytes)
+    slowest = network.speed[paths.data].min(axis=0) * network.efficiency
+    ideal_us = wire_bytes / slowest + paths.rtt_us + on_wire * network.startup_us
+    in_switch, sent_bytes = ~network.is_nic, totals.data_bytes.sum()
+    queue_delay_us = (in_switch * totals.queue_byte_us).sum() / jnp.maximum(sent_bytes, 1)
+    paused_us = totals.paused_us.sum()
+    marks = totals.marked_bytes / (network.payload_bytes + network.header_bytes)
+    cost = cost_us(last_us, queue_delay_us, paused_us, model.hosts)
+    # A start's inherited gradient is its finish's, so that a message's own time keeps its own.
+    start_us = progress.start_us + (finish_us - progress.finish_us)
+    return Result(
+        outcome=outcome,
+        completion_us=jnp.where(finished, last_us, jnp.inf),
+        queue_delay_us=queue_delay_us,
+        peak_queue_kb=(in_switch * totals.peak_bytes).max() / 1000,
+        paused_us=paused_us,
+        cost_us=jnp.where(finished, cost, jnp.inf),
+        marked_packets=marks.sum(),
+        elapsed_us=elapsed_us,
+        sent_share=sent_bytes / jnp.maximum(wire_bytes.sum(), 1),
+        steps=state.steps,
+        start_us=jnp.where(progress.start_us == NOT_YET, jnp.inf, start_us)[:-1],
+        finish_us=jnp.where(progress.finish_us == NOT_YET, jnp.inf, finish_us)[:-1],
+        ideal_us=ideal_us[:-1],
+        port_peak_kb=totals.peak_bytes[:-1] / 1000,
+        port_mean_kb=totals.queue_byte_us[:-1] / jnp.maximum(elapsed_us, 1e-3) / 1000,
+        port_marks=marks[:-1],
+        port_paused_us=totals.paused_us[:-1],
+        port_sent_bytes=totals.sent_bytes[:-1],
+        port_stuck=(state.ingress.paused & (state.pages.bytes > 0))[:-1],
+        series=series and series.averaged(),
+    )

@@ -1,0 +1,94 @@
+"""`simulate`: one run of a scenario."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
+
+import jax
+from jax.core import Tracer
+from jax.typing import ArrayLike
+
+from difffabric.dcqcn.law import RateLaw
+from difffabric.dcqcn.setting import Setting
+from difffabric.engine import loop
+from difffabric.engine.model import Model, build, per_port
+from difffabric.engine.results import Outcome, Result
+from difffabric.engine.series import Series
+from difffabric.engine.state import law_of
+from difffabric.errors import unknown
+from difffabric.scenario import Scenario
+
+Report = Callable[[float], None]
+_REPORT_EVERY_S = 0.25
+
+_begin = jax.jit(loop.begin, static_argnames="mode")
+_resume = jax.jit(loop.resume)
+_end = jax.jit(loop.end)
+
+
+def simulate(
+    scenario: Scenario,
+    setting: Setting | str | None = None,
+    *,
+    seed: ArrayLike = 0,
+    mode: str | RateLaw = "sampled",
+    gradient: Literal["stable", "exact"] = "stable",
+    record: bool = False,
+    progress: Report | None = None,
+) -> Result:
+    """Run the scenario under a setting or a preset; by default, its current one.
+
+    `mode` is `"sampled"`, `"smooth"`, `"classic"` or a rate law of your own. The call composes
+    with `jit`, `vmap` and, for all but `"sampled"`, `grad`. Through message dependencies the
+    `"stable"` gradient is a surrogate; the `"exact"` one can explode. `record` adds time series,
+    at the price of a second run. `progress` is called now and then with the share that is done.
+    """
+    if gradient not in ("stable", "exact"):
+        raise unknown("gradient", gradient, ("stable", "exact"))
+    law, engine_setting = law_of(mode), per_port(scenario, setting_of(scenario, setting))
+
+    def once(model: Model, series: Series | None) -> Result:
+        if progress is None:
+            return loop.run(model, engine_setting, seed, law, gradient == "exact", series)
+        done, part = (0.5 * (series is not None), 0.5) if record else (0, 1)
+        return _watched(
+            model, engine_setting, seed, law, series, lambda x: progress(done + part * x)
+        )
+
+    model, scale = build(scenario), 1
+    result = once(model, None)
+    while len(model.schedule.pool) > 1 and _is_crowded(result):
+        model = build(scenario, pool_scale=(scale := 4 * scale))
+        result = once(model, None)
+    if record:
+        result = once(model, Series.blank(model, jax.lax.stop_gradient(result.elapsed_us)))
+    return replace(result, scenario=scenario)
+
+
+def setting_of(scenario: Scenario, setting: Setting | str | None) -> Setting:
+    if isinstance(setting, str):
+        return Setting.preset(setting, scenario)
+    return scenario.setting if setting is None else setting
+
+
+def _is_crowded(result: Result) -> bool:
+    return not isinstance(result.outcome, Tracer) and int(result.outcome) == Outcome.CROWDED
+
+
+def _watched(
+    model: Model,
+    setting: Setting,
+    seed: ArrayLike,
+    law: RateLaw,
+    series: Series | None,
+    report: Report,
+) -> Result:
+    paths, run = _begin(model, setting, seed, law, series)
+    steps, all_bytes = loop.CHUNK, max(float(model.schedule.bytes.sum()), 1)
+    while int(run.outcome) == Outcome.RUNNING:
+        began = time.perf_counter()
+        run = _resume(model, paths, run, int(run.state.steps) + steps)
+        report(min(float(run.state.totals.data_bytes.sum()) / all_bytes, 1))
+        steps *= 2 if time.perf_counter() - began < _REPORT_EVERY_S else 1
+    return _end(model, paths, run)

@@ -1,0 +1,132 @@
+"""Routes: shortest by hops, with ECMP among equals; or the paths that the traffic gives."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int, UInt32
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import dijkstra
+
+from difffabric.errors import InputError
+from difffabric.fabric.topology import Fabric, Kind
+
+NO_PORT = -1
+_FIRST_SOURCE_PORT, _DESTINATION_PORT = 10_000, 100  # the UDP ports of HPCC's ns-3
+_BLOCK = 2**22  # candidate next hops held at once
+
+Nodes = Int[np.ndarray, " flow"]
+Ports = Int[np.ndarray, "flow hop"]
+
+
+class Routes(NamedTuple):
+    """The ports that each flow's data and its ACKs leave by, NIC first, padded with NO_PORT."""
+
+    data: Ports
+    ack: Ports
+
+
+def address(node: Nodes) -> UInt32[np.ndarray, " flow"]:
+    """A host's IPv4 address, as the ns-3 family numbers them."""
+    return (0x0B000001 + 256 * np.asarray(node)).astype(np.uint32)
+
+
+def ecmp_routes(fabric: Fabric, src: Nodes, dst: Nodes, flow: Nodes, seed: int = 0) -> Routes:
+    """Routes by hash. `flow` tells a pair's flows apart, as their UDP source port does."""
+    source_port = (_FIRST_SOURCE_PORT + flow).astype(np.uint32)
+    there = source_port | np.uint32(_DESTINATION_PORT << 16)
+    back = source_port << np.uint32(16) | np.uint32(_DESTINATION_PORT)
+    return Routes(_walk(fabric, src, dst, there, seed), _walk(fabric, dst, src, back, seed))
+
+
+def given_ports(
+    fabric: Fabric, src: Nodes, switches: Int[np.ndarray, "flow hop"], dst: Nodes
+) -> Ports:
+    """The ports along given switches (padded with -1)."""
+    nodes = np.column_stack([src, switches, np.full(len(src), -1)])
+    nodes[np.arange(len(src)), 1 + (switches >= 0).sum(axis=1)] = dst
+    here, there = nodes[:, :-1], nodes[:, 1:]
+    keys, first = np.unique(fabric.port_node << 32 | fabric.port_peer, return_index=True)
+    wanted = here << 32 | there
+    at = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
+    for flow, hop in np.argwhere((there >= 0) & (keys[at] != wanted))[:1]:
+        raise InputError(
+            f"the path from host {src[flow]} to {dst[flow]} goes from node {here[flow, hop]} "
+            f"to {there[flow, hop]}, which no link joins"
+        )
+    for flow, hop in np.argwhere(np.isin(switches, fabric.hosts))[:1]:
+        raise InputError(
+            f"the path from host {src[flow]} to {dst[flow]} passes host {switches[flow, hop]}, "
+            "but hosts do not forward: list only switches"
+        )
+    return np.where(there >= 0, first[at], NO_PORT)
+
+
+def hops_to(fabric: Fabric, targets: Nodes) -> Int[np.ndarray, "target node"]:
+    """Hops from every node to each target through switches alone; `nodes` if there is no way."""
+    count = fabric.nodes
+    # A search leaves a host only from that host's twin, so no route passes through one.
+    tails = fabric.port_node + count * fabric.is_nic
+    graph = csr_array((np.ones(fabric.ports), (tails, fabric.port_peer)), (2 * count, 2 * count))
+    hops = np.empty((len(targets), count), dtype=np.int32)
+    for start in range(0, len(targets), 256):
+        found = dijkstra(graph, indices=targets[start : start + 256] + count, unweighted=True)
+        hops[start : start + 256] = found[:, :count].clip(max=count)
+    hops[np.arange(len(targets)), targets] = 0
+    return hops
+
+
+def _walk(fabric: Fabric, src: Nodes, dst: Nodes, udp_ports: np.ndarray, seed: int) -> Ports:
+    targets, target = np.unique(dst, return_inverse=True)
+    hops = hops_to(fabric, targets)
+    length = hops[target, src]
+    for flow in np.flatnonzero(length >= fabric.nodes)[:1]:
+        raise InputError(
+            f"there is no route from host {src[flow]} to host {dst[flow]}: "
+            "no chain of switches joins them, and hosts do not forward"
+        )
+    exits = _exits(fabric)
+    words = np.stack([address(src), address(dst), udp_ports])
+    route = np.full((len(src), length.max(initial=1)), NO_PORT)
+    node = src.copy()
+    for hop in range(route.shape[1]):
+        moving = np.flatnonzero(length > hop)
+        for flows in np.array_split(moving, 1 + len(moving) * exits.shape[1] // _BLOCK):
+            ports = exits[node[flows]]
+            peer = fabric.port_peer[ports]
+            kind = fabric.kind[peer]
+            nearer = (ports >= 0) & (hops[target[flows, None], peer] < length[flows, None] - hop)
+            nearer &= (kind != Kind.HOST) | (peer == dst[flows, None])
+            nvlink = nearer & (kind == Kind.NVSWITCH)
+            nearer = np.where(nvlink.any(axis=1, keepdims=True), nvlink, nearer)
+            draw = _murmur3(words[:, flows], node[flows] + seed % 2**32 * 65_537) % nearer.sum(1)
+            chosen = (nearer.cumsum(axis=1) > draw[:, None]).argmax(axis=1)
+            route[flows, hop] = ports[np.arange(len(flows)), chosen]
+            node[flows] = fabric.port_peer[route[flows, hop]]
+    return route
+
+
+def _exits(fabric: Fabric) -> Int[np.ndarray, "node exit"]:
+    """Each node's ports in the order of their peers, padded with NO_PORT."""
+    order = np.lexsort((fabric.port_peer, fabric.port_node))
+    node = fabric.port_node[order]
+    place = np.arange(fabric.ports) - np.searchsorted(node, node)
+    exits = np.full((fabric.nodes, place.max() + 1), NO_PORT)
+    exits[node, place] = order
+    return exits
+
+
+def _murmur3(words: UInt32[np.ndarray, "3 flow"], seed: Nodes) -> UInt32[np.ndarray, " flow"]:
+    """MurmurHash3, which ns-3's switches take of a packet's addresses and ports."""
+    u = np.uint32
+
+    def rotated(value: np.ndarray, bits: int) -> np.ndarray:
+        return value << u(bits) | value >> u(32 - bits)
+
+    state = seed.astype(u)
+    for word in words:
+        state ^= rotated(word * u(0xCC9E2D51), 15) * u(0x1B873593)
+        state = rotated(state, 13) * u(5) + u(0xE6546B64)
+    state ^= u(4 * len(words))
+    state = (state ^ state >> u(16)) * u(0x85EBCA6B)
+    state = (state ^ state >> u(13)) * u(0xC2B2AE35)
+    return state ^ state >> u(16)
