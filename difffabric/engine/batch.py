@@ -1,0 +1,134 @@
+"""Many calls of one pure function, spread over every core, accelerator and process."""
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jax.experimental.multihost_utils import process_allgather
+
+Tree = Any
+_WIDEST = 1024  # members that an accelerator takes at once, unless told otherwise
+
+
+def spread(
+    function: Callable[..., Tree],
+    members: Tree,
+    *shared: Tree,
+    width: int | None = None,
+    progress: Callable[[float], None] | None = None,
+    **static: Hashable,
+) -> Tree:
+    """`function(member, *shared, **static)` along the leading axis of `members`, stacked.
+
+    On a CPU each core takes the next member when it is free: a vmapped loop would wait for its
+    slowest member, and compile again for every batch size. An accelerator takes `width` members
+    under `vmap`. The function is compiled once for its identity, so pass no fresh closure.
+    Under `jax.distributed` every process makes the same call and gets the whole answer.
+    The answer's leaves are NumPy arrays, except inside `jit` or `grad`, where this is `lax.map`.
+    """
+    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((members, shared))):
+        return jax.lax.map(lambda one: function(one, *shared, **static), members, batch_size=width)
+    members = jax.tree.map(_on_host, members)
+    count, processes = len(jax.tree.leaves(members)[0]), jax.process_count()
+    # Dealt like cards, since neighbours tend to take equally long; the last round wraps around.
+    hand = np.arange(jax.process_index(), count + -count % processes, processes) % count
+    program = partial(_block, function=function, static=tuple(static.items()))
+    mine = _locally(program, take(members, hand), shared, width, progress)
+    return mine if processes == 1 else jax.tree.map(lambda leaf: _gathered(leaf)[:count], mine)
+
+
+def stack(trees: Sequence[Tree]) -> Tree:
+    """Pytrees of one shape, as one with a leading axis."""
+    return jax.tree.map(lambda *leaves: _joined([_on_host(x)[None] for x in leaves]), *trees)
+
+
+def take(members: Tree, index: Any) -> Tree:
+    """One member of a stack, or several."""
+    return jax.tree.map(lambda leaf: leaf[index], members)
+
+
+def lanes() -> list[Any]:
+    """The device of each of this process's threads. Cores share one, and so one compilation."""
+    devices = jax.local_devices()
+    if devices[0].platform != "cpu":
+        return devices
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return devices[:1] * (cores or 1)
+
+
+@partial(jax.jit, static_argnames=("function", "static"))
+def _block(members: Tree, shared: Tree, function: Callable[..., Tree], static: Any) -> Tree:
+    def call(member: Tree) -> Tree:
+        return function(member, *shared, **dict(static))
+
+    if len(jax.tree.leaves(members)[0]) > 1:
+        return jax.vmap(call)(members)
+    return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), call(take(members, 0)))
+
+
+def _locally(
+    program: Callable[[Tree, Tree], Tree],
+    members: Tree,
+    shared: Tree,
+    width: int | None,
+    progress: Callable[[float], None] | None,
+) -> Tree:
+    count, devices, x64 = len(jax.tree.leaves(members)[0]), lanes(), jax.config.jax_enable_x64
+    if devices[0].platform == "cpu":
+        width = width or 1
+    else:  # a power of two, so that few batch sizes compile
+        width = min(width or _WIDEST, 1 << ((count - 1) // len(devices)).bit_length())
+    blocks = np.minimum(np.arange(count + -count % width), count - 1).reshape(-1, width)
+    copies = {device: jax.device_put(shared, device) for device in set(devices[: len(blocks)])}
+    free: SimpleQueue[Any] = SimpleQueue()
+    for device in devices[: len(blocks)]:
+        free.put(device)
+
+    def run(block: np.ndarray) -> Tree:
+        device = free.get()
+        try:
+            with jax.enable_x64(x64), jax.default_device(device):  # both hold for one thread only
+                return jax.tree.map(_on_host, program(take(members, block), copies[device]))
+        finally:
+            free.put(device)
+
+    answers, pool = [], ThreadPoolExecutor(len(devices))
+    try:
+        for answer in pool.map(run, blocks):
+            answers.append(answer)
+            if progress:
+                progress(len(answers) / len(blocks))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return jax.tree.map(lambda *parts: _joined(parts)[:count], *answers)
+
+
+def _gathered(leaf: Any) -> Any:
+    if _is_key(leaf):
+        data = _gathered(np.asarray(jax.random.key_data(leaf)))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+    hands = process_allgather(leaf)
+    return hands.swapaxes(0, 1).reshape(len(hands) * len(leaf), *leaf.shape[1:])
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _on_host(leaf: Any) -> Any:
+    """NumPy slices and joins without compiling anything; random keys have no NumPy form."""
+    if isinstance(leaf, Tracer):
+        return leaf
+    return leaf.block_until_ready() if _is_key(leaf) else np.asarray(leaf)
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    on_host = all(isinstance(part, np.ndarray) for part in parts)
+    return np.concatenate(parts) if on_host else jnp.concatenate(parts)

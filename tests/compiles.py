@@ -1,0 +1,21 @@
+"""Counts what XLA compiles."""
+
+from contextlib import contextmanager
+
+import jax
+
+
+@contextmanager
+def compilations():
+    """A list that gains an entry for each program compiled inside the block, on any thread."""
+    seen = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
