@@ -47,6 +47,10 @@ TrafficOption = Annotated[
     Path | None,
     _file("--traffic", "Flows, messages, an AICB workload or nccl-tests output, for INPUT's own."),
 ]
+Evidence = Annotated[
+    list[Path] | None,
+    _file("--evidence", "nccl-tests output from this cluster, to fit the model to. Repeatable."),
+]
 AsDcqcn = Annotated[
     bool, typer.Option("--as-dcqcn", help="Read a config with another CC_MODE as DCQCN.")
 ]
@@ -98,14 +102,13 @@ def show_table(
     from rich import box
     from rich.table import Table
 
-    from difffabric.report.text import cell
+    from difffabric.report.text import cell, columns_of, records_of
 
-    records: Any = rows if isinstance(rows, Sequence) else rows.to_dict("records")
+    records = records_of(rows)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    columns = list(dict.fromkeys(column for record in records for column in record))
-    for column in columns:
-        words = all(isinstance(record.get(column), str | None) for record in records)
-        table.add_column(_printable(column), justify="left" if words else "right", overflow="fold")
+    columns = columns_of(records)
+    for column, side in columns.items():
+        table.add_column(_printable(column), justify=side, overflow="fold")
     for record in records:
         table.add_row(*(_printable(cell(record.get(column))) for column in columns))
     show(f"\n{title}" if title else "")
@@ -113,8 +116,12 @@ def show_table(
 
 
 def emit(document: Any) -> None:
-    """Prints strict JSON: a number that is not finite becomes null."""
-    print(json.dumps(_plain(document), indent=2, allow_nan=False))
+    print(json_text(document), end="")
+
+
+def json_text(document: Any) -> str:
+    """Strict JSON: a number that is not finite becomes null."""
+    return json.dumps(_plain(document), indent=2, allow_nan=False) + "\n"
 
 
 def _plain(value: Any) -> Any:
@@ -163,14 +170,16 @@ def progress(title: str) -> Iterator[Update]:
 
 
 def _logger(title: str) -> Update:
-    began = logged = time.monotonic()
+    logged = time.monotonic()
+    first: tuple[float, float] | None = None  # the pace counts from here, past the compilation
 
     def update(done: float, description: str | None = None) -> None:
-        nonlocal logged, title
+        nonlocal first, logged, title
         title, now = description or title, time.monotonic()
-        if now - logged >= LOG_EVERY_S and 0 < done < 1:
-            logged = now
-            left = timedelta(seconds=round(min((now - began) * (1 - done) / done, 1e9)))
+        began, done_then = first = first or (now, done)
+        if now - max(logged, began) >= LOG_EVERY_S and done_then < done < 1:
+            logged, left_s = now, (now - began) * (1 - done) / (done - done_then)
+            left = timedelta(seconds=round(min(left_s, 1e9)))
             note(f"{title}: {done:.0%}, about {left} left")
 
     return update

@@ -48,8 +48,8 @@ def export(scenario: Scenario, setting: Setting, to: str, target: Target | None 
     if to not in FORMATS:
         raise unknown("format", to, FORMATS)
     if to == "ns3":
-        back = {"way-back-config.txt": ns3_export.config_text(scenario, scenario.setting)}
-        return Export(ns3_export.ns3_files(scenario, setting), back, ())
+        back = ns3_export.config_text(scenario, scenario.setting)
+        return Export(ns3_export.ns3_files(scenario, setting), {"way-back-config.txt": back}, ())
     name, write = _WRITERS[to]
     knobs = THRESHOLDS if to in ("sonic", "cumulus") else _nic_knobs(scenario, setting)
     text, back = (write(scenario, each, knobs, target) for each in (setting, scenario.setting))

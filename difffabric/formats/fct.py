@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from difffabric.errors import InputError
 from difffabric.files import PathLike, at, read_rows
@@ -28,13 +29,13 @@ def read_fct(path: PathLike) -> pd.DataFrame:
 
 
 def fct_text(
-    traffic: Traffic, start_us: np.ndarray, finish_us: np.ndarray, ideal_us: np.ndarray
+    traffic: Traffic, start_us: ArrayLike, finish_us: ArrayLike, ideal_us: ArrayLike
 ) -> str:
     """The finished messages that crossed a link, in order of finish, on the flow file's clock."""
-    start_us, finish_us, ideal_us = np.array([start_us, finish_us, ideal_us], float)
-    done = np.isfinite(finish_us) & (traffic.src != traffic.dst)
+    start, finish, ideal = np.array([start_us, finish_us, ideal_us], float)
+    done = np.isfinite(finish) & (traffic.src != traffic.dst)
     flows = pd.DataFrame({"src": traffic.src, "dst": traffic.dst, "dport": dports(traffic)})
-    flows = flows.assign(bytes=traffic.bytes, start=start_us, finish=finish_us, ideal=ideal_us)
+    flows = flows.assign(bytes=traffic.bytes, start=start, finish=finish, ideal=ideal)
     flows = flows[done].sort_values("start", kind="stable")
     sport = (_FIRST_SPORT + flows.groupby(["src", "dst"]).cumcount()) % 2**16
     flows = flows.assign(sport=sport).sort_values("finish", kind="stable")

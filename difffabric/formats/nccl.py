@@ -123,9 +123,9 @@ def _row(fields: list[str]) -> _Row | None:
             if time_us > 0 and math.isclose(
                 size / time_us / 1e3, algbw, rel_tol=0.02, abs_tol=0.01
             ):
-                checked = [text.upper() != "N/A" for text in (*columns[3:8:4], "N/A", "N/A")]
+                out, within, *_ = (t.upper() != "N/A" for t in (*columns[3:8:4], "N/A", "N/A"))
                 factor = busbw / algbw if algbw else math.nan
-                return _Row(size, time_us, factor, redop not in ("", "none"), (*checked,)[:2])
+                return _Row(size, time_us, factor, redop not in ("", "none"), (out, within))
     raise InputError("the row's size, time and algbw are missing or disagree; was it cut short?")
 
 

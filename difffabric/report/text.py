@@ -1,8 +1,11 @@
 """Numbers as tables show them."""
 
 import math
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal
+
+Records = Sequence[Mapping[str, Any]]
 
 
 def cell(value: Any) -> str:
@@ -17,3 +20,17 @@ def cell(value: Any) -> str:
             return ""
         return f"{value:,.0f}" if abs(float(value)) >= 1000 else f"{value:.4g}"
     return "" if value is None else str(value)
+
+
+def records_of(rows: Any) -> Records:
+    """The rows of a DataFrame, or of a list of dicts."""
+    return rows if isinstance(rows, Sequence) else rows.to_dict("records")
+
+
+def columns_of(records: Records) -> dict[str, Literal["left", "right"]]:
+    """Each column, and its side: words go to the left, and numbers to the right."""
+    columns = dict.fromkeys(column for record in records for column in record)
+    return {
+        column: "left" if all(isinstance(r.get(column), str | None) for r in records) else "right"
+        for column in columns
+    }

@@ -1,0 +1,142 @@
+"""What `.plot()` draws for a result, a scenario and a setting."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from difffabric.dcqcn.knobs import THRESHOLDS
+from difffabric.dcqcn.law import Feedback
+from difffabric.dcqcn.sampled import Sampled
+from difffabric.dcqcn.setting import Setting
+from difffabric.engine.model import route
+from difffabric.engine.results import Result
+from difffabric.errors import InputError
+from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS
+from difffabric.fabric.routing import NO_PORT
+from difffabric.fabric.topology import Fabric, Kind
+from difffabric.report import panels
+from difffabric.report.canvas import AFTER, BEFORE, COLOURS, canvas, label
+from difffabric.scenario import Scenario
+
+_MOST_CELLS = 256  # on a side of the traffic matrix
+_BURST_US = 20.0  # of marks, in the picture of a setting
+_LINE_MBPS = 100_000.0
+_LOAD = LinearSegmentedColormap.from_list("load", ["#d5d9de", "#f2b134", "#b2182b"])
+
+
+def plot_result(result: Result) -> Figure:
+    """Message times and the hottest ports; for a recorded run, queues, rates and pauses too."""
+    return plot_runs({"": result})
+
+
+def plot_runs(runs: panels.Runs) -> Figure:
+    """One run, or two of the same scenario as before and after."""
+    views = [panels.finishes, panels.slowdowns, panels.hottest]
+    if all(run.series is not None for run in runs.values()):
+        views = [panels.queues, panels.rates, panels.pauses, *views]
+    figure, axes = canvas(len(views) // 3, 3, panel_inches=(4.0, 2.8))
+    for view, each in zip(views, axes, strict=True):
+        view(each, runs)
+    return figure
+
+
+def plot_scenario(scenario: Scenario) -> Figure:
+    """The fabric with the load on its links, and who sends how much to whom."""
+    figure, (wiring, matrix) = canvas(1, 2, panel_inches=(5.6, 3.8))
+    wiring.get_gridspec().set_width_ratios([3, 2])  # type: ignore[union-attr]
+    _wiring(wiring, scenario)
+    _matrix(matrix, scenario)
+    return figure
+
+
+def _wiring(axes: Axes, scenario: Scenario) -> None:
+    fabric, ports = scenario.fabric, route(scenario).data
+    sizes = np.broadcast_to(scenario.traffic.bytes[:, None], ports.shape)
+    port_bytes = np.bincount(ports[ports != NO_PORT], sizes[ports != NO_PORT], fabric.ports)
+    busy_ms = port_bytes.reshape(-1, 2).max(axis=1) / fabric.gbps / BYTES_PER_US_PER_GBPS / 1000
+    place, order = _layout(fabric), np.argsort(busy_ms)
+    width = float(np.clip(12 / np.sqrt(len(order)), 0.3, 2))
+    links = LineCollection(list(place[fabric.ends[order]]), cmap=_LOAD, linewidths=width)
+    links.set_array(busy_ms[order])
+    links.set_clim(0, max(busy_ms.max(), 1e-9))
+    axes.add_collection(links)
+    area = float(np.clip(1500 / len(fabric.hosts), 3, 45))
+    for kind, marker, colour in zip(Kind, "osD", (AFTER, "#333333", COLOURS[2]), strict=True):
+        size = area if kind == Kind.HOST else max(area, 14)
+        x, y = place[fabric.kind == kind].T
+        axes.scatter(x, y, size, colour, marker=marker, zorder=3)
+    axes.set_axis_off()
+    axes.figure.colorbar(links, ax=axes, shrink=0.8).set_label("ms of sending at line rate", size=9)
+    label(axes, f"{scenario.name}: the load on each link")
+
+
+def _layout(fabric: Fabric) -> np.ndarray:
+    """A row for each tier, NVSwitches below the hosts; a circle where there is no switch."""
+    if len(fabric.hosts) == fabric.nodes:
+        angle = 2 * np.pi * np.arange(fabric.nodes) / fabric.nodes
+        return np.column_stack([np.cos(angle), np.sin(angle)])
+    row = np.where(fabric.kind == Kind.NVSWITCH, -0.5, fabric.tier % fabric.nodes)
+    across = np.zeros(fabric.nodes)
+    for each in np.unique(row):
+        count = np.count_nonzero(row == each)
+        across[row == each] = (np.arange(count) + 0.5) / count
+    return np.column_stack([across, row])
+
+
+def _matrix(axes: Axes, scenario: Scenario) -> None:
+    traffic, hosts = scenario.traffic, scenario.fabric.hosts
+    span = (hosts[0] - 0.5, hosts[-1] + 0.5)
+    cells = min(hosts[-1] - hosts[0] + 1, _MOST_CELLS)
+    sent_mb = traffic.bytes * (traffic.src != traffic.dst) / 1e6
+    mb, *_ = np.histogram2d(traffic.src, traffic.dst, cells, [span, span], weights=sent_mb)
+    extent = (*span, *span[::-1])
+    image = axes.imshow(mb, "Blues", vmin=0, extent=extent, interpolation="nearest")
+    axes.grid(False)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(8, integer=True))
+    axes.figure.colorbar(image, ax=axes, shrink=0.8).set_label("MB", size=9)
+    label(axes, "Traffic", "receiver", "sender")
+
+
+def plot_setting(setting: Setting) -> Figure:
+    """When a switch marks, and how a 100 Gb/s sender answers a short burst of marks."""
+    if np.ndim(setting.g):
+        raise InputError("a picture needs a single setting, not a batch")
+    figure, (marking, answer) = canvas(1, 2)
+    ecn = np.column_stack([np.atleast_1d(setting[name]) for name in THRESHOLDS])
+    end_kb = 1.25 * ecn[:, 1].max() + 1
+    for group, (kmin_kb, kmax_kb, pmax) in zip(setting.groups or [""], ecn, strict=True):
+        name = group if len(ecn) <= len(COLOURS) else ""
+        marking.plot([0, kmin_kb, kmax_kb, kmax_kb, end_kb], [0, 0, pmax, 1, 1], label=name)
+    label(marking, "Marking", "queue, KB", "chance of a mark")
+    time_us, rate_mbps, target_mbps = _answer_to_a_burst(setting)
+    answer.plot(time_us / 1000, target_mbps / 1000, "--", color=BEFORE, label="target")
+    answer.plot(time_us / 1000, rate_mbps / 1000, color=AFTER, label="rate")
+    answer.set_ylim(0, 1.05 * _LINE_MBPS / 1000)
+    label(answer, f"A sender after {_BURST_US:g} µs of marks", "time, ms", "Gb/s")
+    return figure
+
+
+@jax.jit
+def _answer_to_a_burst(setting: Setting) -> tuple[Any, Any, Any]:
+    """The sampled law by itself: marked microsecond by microsecond, then left to recover."""
+    law, line_mbps = Sampled(), jnp.full(1, _LINE_MBPS)
+    parameters = law.parameters(setting, True)
+    marked = jnp.arange(600) < _BURST_US
+    elapsed_us = jnp.where(marked, 1, setting.increase_timer_us / 40)
+
+    def react(state: Any, now: tuple[Any, Any]) -> tuple[Any, tuple[Any, Any]]:
+        dt, one = now[0], jnp.ones(1)
+        sent_bytes = state.rate_mbps / 8 * dt
+        seen = Feedback(dt, sent_bytes / 1000, now[1] * one, sent_bytes, one, line_mbps, one / 2)
+        return law.react(parameters, state, seen), (state.rate_mbps[0], state.target_mbps[0])
+
+    _, rates = jax.lax.scan(react, law.init(parameters, line_mbps), (elapsed_us, marked))
+    return jnp.cumsum(elapsed_us) - elapsed_us, *rates

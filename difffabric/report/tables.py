@@ -1,0 +1,87 @@
+"""The small tables that the terminal, a notebook's cell and the report all show."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from difffabric.dcqcn.knobs import KNOBS
+from difffabric.dcqcn.setting import Setting
+from difffabric.engine.results import Result
+from difffabric.report.text import cell
+from difffabric.scenario import Scenario
+
+Rows = list[dict[str, Any]]
+
+FIGURES = {
+    "completion_us": "when the last message finishes",
+    "queue_delay_us": "a byte's mean wait in switches",
+    "peak_queue_kb": "the longest queue of any switch port",
+    "paused_us": "time paused by PFC, summed over ports",
+    "cost_us": "completion, with penalties for queues and pauses",
+}
+
+
+def figures(result: Result) -> Rows:
+    return [
+        {"figure": name, "value": float(getattr(result, name)), "meaning": meaning}
+        for name, meaning in FIGURES.items()
+    ]
+
+
+def hottest_ports(result: Result, count: int = 5) -> pd.DataFrame:
+    """The switch ports with the longest mean queues, then the ports that were paused longest."""
+    ports = result.ports()
+    queued = ports[~result._scenario().fabric.is_nic & (ports["peak_kb"] >= 1)]
+    paused = ports[ports["paused_us"] > 0].nlargest(count // 2, "paused_us")
+    return pd.concat([queued.nlargest(count, "mean_kb"), paused]).drop_duplicates("port")
+
+
+def collectives(result: Result) -> pd.DataFrame:
+    """Collectives of one kind and size as one row, with their mean time."""
+    groups = result.collectives().groupby(["name", "ranks", "bytes"], sort=False, as_index=False)
+    means = {column: (column, "mean") for column in ("time_us", "busbw_gbytes_s")}
+    return groups.agg(count=("kind", "size"), **means)
+
+
+def knob_values(setting: Setting) -> dict[str, str]:
+    """Each knob's value as text. Thresholds for many ports give their span."""
+
+    def text(value: Any) -> str:
+        if not isinstance(value, dict):
+            return cell(value)
+        if len(value) > 4:
+            low, high = min(value.values()), max(value.values())
+            return f"{cell(low)} to {cell(high)} over {len(value):,} {setting.by}s"
+        return ", ".join(f"{group}: {cell(each)}" for group, each in value.items())
+
+    return {name: text(value) for name, value in setting.to_dict().items()}
+
+
+def about_knob(name: str) -> dict[str, str]:
+    knob = KNOBS.get(name)
+    return {"unit": knob.unit if knob else "", "meaning": knob.meaning if knob else ""}
+
+
+def facts(scenario: Scenario) -> dict[str, str]:
+    fabric, traffic = scenario.fabric, scenario.traffic
+    crosses, hosts = traffic.src != traffic.dst, len(fabric.hosts)
+    speeds = ", ".join(f"{gbps:,g}" for gbps in np.unique(fabric.gbps))
+    kinds = ", ".join(dict.fromkeys(each.kind for each in traffic.collectives))
+    return {
+        "fabric": (
+            f"{_count(hosts, 'host')} at {fabric.host_gbps:g} Gb/s, "
+            f"{_count(fabric.nodes - hosts, 'switch', 'es')} with "
+            f"{fabric.buffer_bytes / 2**20:.4g} MiB, {_count(len(fabric.ends), 'link')} "
+            f"of {speeds} Gb/s"
+        ),
+        "traffic": (
+            f"{_count(int(crosses.sum()), 'message')}, "
+            f"{cell(traffic.bytes[crosses].sum() / 1e6)} MB" + (kinds and f": {kinds}")
+        ),
+        "NIC": f"{scenario.nic.name}, {scenario.nic.payload_bytes:,.0f} B packets",
+    }
+
+
+def _count(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number:,} {noun}{plural * (number != 1)}"
