@@ -1,19 +1,25 @@
 """`load`: a scenario from whatever files a user has."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from difffabric import examples
 from difffabric.dcqcn.setting import Setting
 from difffabric.errors import InputError, unknown
 from difffabric.fabric.topology import Fabric
 from difffabric.files import PathLike, at, warn
 from difffabric.formats import nccl, settings
+from difffabric.formats.aicb import read_workload
 from difffabric.formats.detect import Format, detect
+from difffabric.formats.messages import read_messages
 from difffabric.formats.ns3_config import Config
 from difffabric.formats.ns3_flows import read_flows
 from difffabric.formats.ns3_topology import read_topology
+from difffabric.formats.scenario_file import read_scenario
 from difffabric.scenario import Scenario
+from difffabric.traffic.condensed import Workload
 
 _TRAFFIC = (Format.FLOWS, Format.MESSAGES, Format.WORKLOAD, Format.NCCL)
 _ADVICE = {
@@ -55,8 +61,6 @@ def load(
 
 
 def _located(source: PathLike) -> Path:
-    from difffabric import examples
-
     path, catalog = Path(source), examples.catalog()
     for file in (path, path / "scenario.toml", path / "config.txt"):
         if os.path.lexists(file) and not file.is_dir():
@@ -71,8 +75,6 @@ def _located(source: PathLike) -> Path:
 
 
 def _from_toml(path: Path, topology: PathLike | None, traffic: PathLike | None) -> Scenario:
-    from difffabric.formats.scenario_file import read_scenario
-
     if topology:
         with at(path):
             raise InputError("a scenario has its own fabric; set `topology` in its [fabric] table")
@@ -80,7 +82,7 @@ def _from_toml(path: Path, topology: PathLike | None, traffic: PathLike | None) 
     if not traffic:
         return scenario
     with at(traffic):
-        return scenario.replace(**_traffic(Path(traffic), scenario.fabric))
+        return scenario.replace(**_traffic(Path(traffic), scenario.fabric, scenario.cautions))
 
 
 def _from_config(config: Config, topology: PathLike | None, traffic: PathLike | None) -> Scenario:
@@ -93,14 +95,8 @@ def _from_config(config: Config, topology: PathLike | None, traffic: PathLike | 
     path = Path(traffic or config.file("FLOW_FILE", "--traffic"))
     name = config.path.resolve().parent.name if config.path.stem == "config" else config.path.stem
     with at(path):
-        return Scenario(
-            fabric,
-            setting=setting,
-            nic=config.nic(),
-            name=name,
-            cautions=config.cautions,
-            **_traffic(path, fabric),
-        )
+        traffic_fields = _traffic(path, fabric, config.cautions)
+        return Scenario(fabric, setting=setting, nic=config.nic(), name=name, **traffic_fields)
 
 
 def _from_parts(topology: PathLike, traffic: PathLike) -> Scenario:
@@ -110,22 +106,22 @@ def _from_parts(topology: PathLike, traffic: PathLike) -> Scenario:
         return Scenario(fabric, nic=nic, name=path.stem, **_traffic(path, fabric))
 
 
-def _traffic(path: Path, fabric: Fabric) -> dict[str, Any]:
-    """A scenario's `traffic`, and its `phases` where the file gives a short form."""
+def _traffic(path: Path, fabric: Fabric, cautions: Sequence[str] = ()) -> dict[str, Any]:
+    """A scenario's `traffic`, its `phases` where the file gives a short form, and `cautions`."""
+    load = _workload(path, fabric)
+    return {"traffic": load.traffic, "phases": load.phases, "cautions": (*cautions, *load.cautions)}
+
+
+def _workload(path: Path, fabric: Fabric) -> Workload:
     form = detect(path)
     if form is Format.WORKLOAD:
-        from difffabric.formats.aicb import read_workload
-
-        job = read_workload(path, fabric)
-        return {"traffic": job.traffic, "phases": job.phases}
+        return read_workload(path, fabric)
     if form is Format.MESSAGES:
-        from difffabric.formats.messages import read_messages
-
-        return {"traffic": read_messages(path)}
+        return Workload(read_messages(path))
     if form is Format.NCCL:
-        return {"traffic": nccl.read_nccl_traffic(path, fabric)}
+        return Workload(nccl.read_nccl_traffic(path, fabric))
     if form in (Format.FLOWS, Format.UNKNOWN):
-        return {"traffic": read_flows(path)}
+        return Workload(read_flows(path))
     raise InputError(
         f"this is {form}; traffic is flows, messages, an AICB workload or nccl-tests output"
     )

@@ -89,7 +89,8 @@ def parameter_server(
     shard = bytes / len(server)
     if direction != "both":
         src, dst = (worker, server) if direction == "push" else (server, worker)
-        once = Traffic.of(*map(np.ravel, np.broadcast_arrays(src, dst)), shard)
+        src, dst = np.broadcast_arrays(src, dst)
+        once = Traffic.of(src.ravel(), dst.ravel(), shard)
         return repeat(once, iterations).replace(gap_us=np.broadcast_to(gap_us, shape).flatten())
     gap_us[:, 1] = 0
     src = np.stack(np.broadcast_arrays(worker, server))

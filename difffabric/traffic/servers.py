@@ -35,7 +35,7 @@ class Servers:
         gpu = np.full((server[hosts].max() + 1, rail.max() + 1), NONE)
         gpu[server[hosts], rail[hosts]] = hosts
         speeds = np.bincount(gpus, fabric.port_gbps[on_nvswitch], fabric.nodes)[hosts]
-        return cls(server, rail, gpu, float(speeds[speeds > 0].min(initial=np.inf)))
+        return cls(server, rail, gpu, float(np.where(speeds > 0, speeds, np.inf).min()))
 
     def nvlink_us(self, bytes: float) -> float:
         """How long one GPU takes to send this much over NVLink."""

@@ -1,0 +1,248 @@
+"""The tables of a TOML file, checked against pydantic models, with errors that name the line."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar
+
+import numpy as np
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from difffabric import units
+from difffabric.errors import InputError, unknown
+from difffabric.fabric.topology import MAX_NODES, Fabric
+from difffabric.files import PathLike, at, read_text, read_toml
+
+VERSION = 1
+
+Keys = tuple[str | int, ...]
+T = TypeVar("T", bound="Table")
+
+_HEADER = re.compile(r"\s*(\[\[?)\s*([A-Za-z][\w. -]*)\]")
+_KEY = re.compile(r"""\s*["']?([\w -]+?)["']?\s*[=.]""")
+_RANGE = re.compile(r"(\d{1,9})(?:\s*(?:-|–|\.\.)\s*(\d{1,9})(?:\s+every\s+(\d{1,9}))?)?", re.I)
+_USUAL_SLIPS = {
+    "sizes": "size",
+    "bytes": "size",
+    "gbps": "speed",
+    "bandwidth": "speed",
+    "type": "kind",
+}
+
+
+def spelling(text: Any, joiner: str = "-") -> Any:
+    """`Leaf_Spine` and `leaf spine` are `leaf-spine`."""
+    return re.sub(r"[\s_-]+", joiner, text.strip().lower()) if isinstance(text, str) else text
+
+
+def _whole(value: Any) -> int:
+    if type(value) is int:
+        return value
+    if not (number := units.number(value)).is_integer():
+        raise InputError(f"{value!r} is no whole number")
+    return int(number)
+
+
+def _ids(value: Any) -> list[int]:
+    """Ids from a list, or from text such as `0-7, 16-63 every 8`."""
+    if isinstance(value, list):
+        return [each for item in value for each in _ids(item)]
+    ids: list[int] = []
+    for part in re.split(r"[,;]", str(value)):
+        if not (match := _RANGE.fullmatch(part.strip())):
+            raise InputError(f'{value!r} is no list of ids: write [0, 1, 2] or "0-7, 16-23"')
+        first, last, step = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
+        if not (first <= last and step and len(ids) + (last - first) // step < MAX_NODES):
+            raise InputError(f"{part.strip()!r} must rise, and name at most {MAX_NODES:,} ids")
+        ids += range(first, last + 1, step)
+    return ids
+
+
+def _count_or_ids(value: Any) -> int | list[int] | None:
+    if spelling(value) == "all":
+        return None
+    if isinstance(value, str) and value.strip().isdigit():
+        raise InputError(f"{value!r} could be a count or an id: write {value} or [{value}]")
+    return value if type(value) is int else _ids(value)
+
+
+def _rule(holds: Callable[[float], bool], demand: str) -> AfterValidator:
+    def check(value: float) -> float:
+        if not holds(value):
+            raise InputError(f"must be {demand}")
+        return value
+
+    return AfterValidator(check)
+
+
+_ABOVE_0 = _rule(lambda value: value > 0, "above 0")
+_FROM_0 = _rule(lambda value: value >= 0, "0 or more")
+
+Word = BeforeValidator(spelling)
+Whole = Annotated[int, BeforeValidator(_whole), _FROM_0, Field(lt=2**31)]
+Count = Annotated[Whole, _ABOVE_0]
+Number = Annotated[float, BeforeValidator(units.number), _FROM_0]
+Large = Annotated[float, BeforeValidator(units.count), _ABOVE_0]
+Ratio = Annotated[
+    float, BeforeValidator(lambda text: units.number(re.sub(r"\s*:\s*1$", "", str(text)))), _ABOVE_0
+]
+Share = Annotated[
+    float, BeforeValidator(units.share), _rule(lambda x: 0 <= x <= 1, 'from 0 to 1, or as "30%"')
+]
+Speed = Annotated[float, BeforeValidator(units.gbps), _ABOVE_0]
+Size = Annotated[float, BeforeValidator(units.size_bytes), _FROM_0]
+Time = Annotated[
+    float, BeforeValidator(lambda text: 0.0 if text == 0 else units.time_us(text)), _FROM_0
+]
+Ids = Annotated[list[int], BeforeValidator(_ids)]
+Hosts = Annotated[int | list[int] | None, BeforeValidator(_count_or_ids)]
+
+
+def hosts_on(fabric: Fabric, hosts: int | list[int] | None, but: Any = ()) -> np.ndarray:
+    """The ids given; or a count of the fabric's first hosts, or all, leaving out `but`."""
+    if isinstance(hosts, list):
+        if (strays := np.setdiff1d(hosts, fabric.hosts)).size:
+            raise InputError(f"{strays[0]} is none of the fabric's {len(fabric.hosts):,} hosts")
+        return np.array(hosts, int)
+    free = np.setdiff1d(fabric.hosts, but)
+    if hosts is not None and not 0 < hosts <= len(free):
+        raise InputError(f"this asks for {hosts:,} hosts, but the fabric has {len(free):,} for it")
+    return free[:hosts]
+
+
+class Table(BaseModel):
+    """A field's alias is its key in the file; its name is the argument that it becomes."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    def given(self, *but: str) -> dict[str, Any]:
+        """The keys that the file sets. Defaults stay with the function that takes them."""
+        return {name: getattr(self, name) for name in self.model_fields_set - set(but)}
+
+
+@dataclass(frozen=True)
+class Section:
+    """One table of a file, unchecked, and where it stands."""
+
+    path: Path
+    lines: Mapping[Keys, int]
+    keys: Keys
+    values: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: PathLike) -> Self:
+        """A file's top level, less its `format_version`."""
+        top = cls(Path(path), _lines(read_text(path)), (), {})._inner((), read_toml(path))
+        with top.at("format_version"):
+            if (version := top.values.pop("format_version", VERSION)) not in (VERSION, "1"):
+                raise InputError(f"this difffabric reads {VERSION}, not {version!r}; upgrade it")
+        return top
+
+    @contextmanager
+    def at(self, *keys: str | int) -> Iterator[None]:
+        """Names this table, or a key of it, in an `InputError` raised inside."""
+        keys = self.keys + keys
+        known = (keys[:n] for n in range(len(keys), 0, -1) if keys[:n] in self.lines)
+        name = "".join(f"[{key + 1}]" if isinstance(key, int) else f".{key}" for key in keys)
+        with at(self.path, self.lines.get(next(known, ()))):
+            try:
+                yield
+            except InputError as error:
+                if name and not getattr(error, "placed", False):
+                    raise InputError(f"{name[1:]}: {error}") from None
+                raise
+
+    def table(self, key: str) -> Self:
+        """The table under a key; an empty one if there is none."""
+        return self._inner((key,), self.values.get(key, {}))
+
+    def tables(self, key: str) -> list[Self]:
+        """The tables under a key, whether the file has `[key]` or `[[key]]`."""
+        found = self.values.get(key, [])
+        if not isinstance(found, list):
+            return [self.table(key)]
+        return [self._inner((key, place), each) for place, each in enumerate(found)]
+
+    def without(self, *keys: str) -> Self:
+        return replace(self, values={k: v for k, v in self.values.items() if k not in keys})
+
+    def file(self, name: str) -> Path:
+        """A file that this one names, relative to its folder."""
+        return self.path.parent / Path(name.replace("\\", "/")).expanduser()
+
+    def parse(self, model: type[T], besides: tuple[str, ...] = ()) -> T:
+        """The table as a model. `besides` are keys that someone else reads."""
+        known = [*(field.alias or name for name, field in model.model_fields.items()), *besides]
+        for key in self.values:
+            if key not in known:
+                self._refuse(key, known)
+        try:
+            return model.model_validate(self.without(*besides).values)
+        except ValidationError as errors:
+            error = errors.errors()[0]
+        with self.at(*error["loc"][:1]):
+            if error["type"] == "missing":
+                raise InputError("this key is needed; add it")
+            if error["type"] == "value_error":
+                raise InputError(str(error["ctx"]["error"]))
+            raise InputError(f"{error['msg'].removeprefix('Input ')}, not {error['input']!r:.60}")
+
+    def parse_kind(
+        self, kinds: Mapping[str, type[T]], by_key: Mapping[str, type[T]], *besides: str
+    ) -> T:
+        """The table as the model that its `kind` names, or that one of `by_key` implies."""
+        if "kind" in self.values:
+            kind = spelling(str(self.values["kind"]))
+            with self.at("kind"):
+                if kind not in kinds:
+                    raise unknown("kind", kind, kinds)
+            return self.parse(kinds[kind], ("kind", *besides))
+        for key, model in by_key.items():
+            if key in self.values:
+                return self.parse(model, besides)
+        models = (*kinds.values(), *by_key.values())
+        keys = {field.alias or name for m in models for name, field in m.model_fields.items()}
+        for key in self.values:
+            if key not in (*keys, *besides):
+                self._refuse(key, ["kind", *by_key])
+        with self.at():
+            raise InputError(f"give a `kind` ({', '.join(kinds)}), or {' or '.join(by_key)}")
+
+    def _refuse(self, key: str, known: list[str]) -> None:
+        with self.at(key):
+            if _USUAL_SLIPS.get(key) in known:
+                raise unknown("key", key, [_USUAL_SLIPS[key]])
+            raise unknown("key", key, known)
+
+    def _inner(self, keys: Keys, values: Any) -> Self:
+        inner = replace(self, keys=self.keys + keys, values={})
+        with inner.at():
+            if not isinstance(values, dict):
+                raise InputError(f"must be a table of keys, not {values!r:.60}")
+            for key, value in values.items():
+                if spelling(key, "_") in inner.values:
+                    raise InputError(f"{key!r} is given twice; remove one")
+                inner.values[spelling(key, "_")] = value
+        return inner
+
+
+def _lines(text: str) -> dict[Keys, int]:
+    """The line of each table and key, which `tomllib` does not keep."""
+    lines: dict[Keys, int] = {}
+    entries: Counter[Keys] = Counter()
+    table: Keys = ()
+    for line, content in enumerate(text.split("\n"), start=1):
+        if header := _HEADER.match(content):
+            table = ()
+            for name in header[2].split("."):
+                table += (entries[table] - 1,) * bool(entries[table]) + (spelling(name, "_"),)
+            if header[1] == "[[":
+                entries[table] += 1
+                table += (entries[table] - 1,)
+            lines.setdefault(table, line)
+        elif key := _KEY.match(content):
+            lines.setdefault((*table, spelling(key[1], "_")), line)
+    return lines

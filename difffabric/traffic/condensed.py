@@ -1,0 +1,146 @@
+"""The condensed form of a job: a few short, weighted phases that stand for its iteration."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from difffabric.errors import InputError
+from difffabric.traffic import compose
+from difffabric.traffic.exchanges import Exchange, Placement
+from difffabric.traffic.graph import OWN_QUEUE_PAIR, Traffic
+from difffabric.traffic.servers import BYTES_PER_US_PER_GBPS
+
+PHASE_US = 2000.0
+LEAST_SHARE = 0.02  # of the communication; a lighter phase gives its weight to the others
+SIZE_CLASS = 8  # exchanges of one pattern share a phase if their sizes are within this factor
+
+Phases = tuple[tuple[float, Traffic], ...]
+Run = tuple[Exchange, int]  # an exchange, and the stage that makes it
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    """Traffic and its condensed form, heaviest phase first, as `Scenario` takes them.
+
+    The phases' times, weighted and summed, estimate how long a GPU spends on the network in one
+    iteration, whether computation hides that or not.
+    """
+
+    traffic: Traffic
+    phases: Phases = ()
+    cautions: tuple[str, ...] = ()
+
+    @classmethod
+    def merge(cls, parts: Sequence[Self], fabric: Any) -> Self:
+        """Traffics that share a fabric, each on queue pairs of its own.
+
+        Their phases meet, heaviest with heaviest, which is the worst case. A part with fewer
+        phases than another runs its own again beside the rest.
+        """
+        if len(parts) == 1:
+            return parts[0]
+        condensed = _phases_of(parts, fabric)
+        phases = []
+        for place in range(max(map(len, condensed), default=0)):
+            weight = max(each[place][0] for each in condensed if place < len(each))
+            phases.append((weight, _apart([each[place % len(each)][1] for each in condensed])))
+        return cls(_apart([part.traffic for part in parts]), tuple(phases), _cautions(parts))
+
+    @classmethod
+    def sequence(cls, parts: Sequence[Self], fabric: Any) -> Self:
+        """Traffics one after another, with the phases of them all."""
+        if len(parts) == 1:
+            return parts[0]
+        phases = [phase for each in _phases_of(parts, fabric) for phase in each]
+        phases.sort(key=lambda phase: -phase[0] * wire_us(phase[1], fabric))
+        return cls(compose.sequence([p.traffic for p in parts]), tuple(phases), _cautions(parts))
+
+    def repeated(self, times: int, gap_us: float = 0.0) -> Self:
+        if times == 1:
+            return self
+        phases = tuple((times * weight, traffic) for weight, traffic in self.phases)
+        return replace(self, traffic=compose.repeat(self.traffic, times, gap_us), phases=phases)
+
+    def delayed(self, us: float) -> Self:
+        return replace(self, traffic=compose.delayed(self.traffic, us)) if us else self
+
+    def condensed(self, fabric: Any, phase_us: float = PHASE_US) -> Self:
+        """With one phase: the same messages, their sizes and times scaled to last `phase_us`."""
+        _check_phase(phase_us)
+        traffic = self.traffic
+        start_us = traffic.start_us - traffic.start_us.min()
+        opens_us = traffic.replace(start_us=start_us).earliest_start_us(np.zeros(len(traffic)))
+        scale = phase_us / max(wire_us(traffic, fabric), opens_us.max(), phase_us)
+        short = traffic.replace(
+            bytes=scale * traffic.bytes,
+            start_us=scale * start_us,
+            gap_us=scale * traffic.gap_us,
+            collectives=tuple(replace(c, bytes=scale * c.bytes) for c in traffic.collectives),
+        )
+        return replace(self, phases=((1 / scale, short),))
+
+
+def _phases_of(parts: Sequence[Workload], fabric: Any) -> list[Phases]:
+    """If one part is condensed, all must be, or tuning would not see the others."""
+    if not any(part.phases for part in parts):
+        return []
+    return [part.phases or part.condensed(fabric).phases for part in parts]
+
+
+def _cautions(parts: Sequence[Workload]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(caution for part in parts for caution in part.cautions))
+
+
+def _apart(parts: Sequence[Traffic]) -> Traffic:
+    """Side by side. On a shared queue pair, one part's messages would wait for another's."""
+    moved, first = [], 0
+    for part in parts:
+        shared = part.queue_pair != OWN_QUEUE_PAIR
+        moved.append(part.replace(queue_pair=part.queue_pair + first * shared))
+        first += int(part.queue_pair.max()) + 1
+    return Traffic.merge(moved)
+
+
+def _check_phase(phase_us: float) -> None:
+    if not phase_us > 0:
+        raise InputError(f"a phase must last above 0 us, not {phase_us:g}")
+
+
+def wire_us(traffic: Traffic, fabric: Any) -> float:
+    """How long the busiest NIC needs for its payload, in or out."""
+    sent = np.where(traffic.src != traffic.dst, traffic.bytes, 0)
+    busiest = max(np.bincount(end, sent).max() for end in (traffic.src, traffic.dst))
+    return float(busiest / (fabric.host_gbps * BYTES_PER_US_PER_GBPS))
+
+
+def condense(
+    placement: Placement, runs: Mapping[Run, int], took_us: Mapping[Run, float], phase_us: float
+) -> Phases:
+    """A phase for each pattern and class of size, made by all stages at once.
+
+    Its heaviest exchange stands for a phase, cut down to `phase_us` on the busiest NIC.
+    """
+    _check_phase(phase_us)
+    spent_us = {
+        run: times * took_us[run] / len(placement.groups[run[0].communicator])
+        for run, times in runs.items()
+    }
+    classes: dict[tuple, list[Run]] = defaultdict(list)
+    for run in sorted(runs, key=spent_us.__getitem__, reverse=True):
+        size = math.floor(math.log(max(phase_us / took_us[run], 1), SIZE_CLASS))
+        classes[run[0].pattern, size].append(run)
+    class_us = {alike[0]: sum(spent_us[run] for run in alike) for alike in classes.values()}
+    ranked = sorted(class_us, key=class_us.__getitem__, reverse=True)
+    total_us = sum(class_us.values())
+    kept = ranked[:1] + [run for run in ranked[1:] if class_us[run] >= LEAST_SHARE * total_us]
+    phases = []
+    for run in kept:
+        share = class_us[run] / sum(class_us[each] for each in kept)
+        scale = min(phase_us / took_us[run], 1)
+        weight = share * total_us / (took_us[run] * scale)
+        phases.append((weight, placement.traffic(run[0], scale=scale)))
+    return tuple(phases)

@@ -1,0 +1,149 @@
+"""One iteration of a job as a message graph, and what a run says of it.
+
+The ranks of a pipeline stage move in lockstep: an exchange starts for all of a stage's groups
+at once, and the stage goes on when the slowest has finished.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from difffabric.traffic.compose import NOTHING, Graph, Messages, pause
+from difffabric.traffic.condensed import Workload, condense, wire_us
+from difffabric.traffic.exchanges import Exchange, Placement
+from difffabric.traffic.graph import Collective, Traffic
+
+
+@dataclass(frozen=True)
+class Iteration(Collective):
+    """The label on an iteration's first and last message. `bytes` is a GPU's mean network load."""
+
+    compute_us: float  # the iteration's time if communication were free, pipeline bubbles included
+
+    @property
+    def bus_bytes(self) -> float:
+        return self.bytes
+
+
+def iterations(traffic: Traffic, finish_us: ArrayLike) -> list[dict[str, str | float]]:
+    """A row for each training iteration in the traffic, from a run's finish times.
+
+    `exposed_us` is what communication adds to computation, and `exposed_network_us` is the part
+    of that which an infinitely fast network would save; the rest is NVLink's.
+    """
+    labels = {i: each for i, each in enumerate(traffic.collectives) if isinstance(each, Iteration)}
+    if not labels:
+        return []
+    finish_us = np.asarray(finish_us, float)
+    free_us = traffic.earliest_start_us(np.zeros(len(traffic)))
+    rows: list[dict[str, str | float]] = []
+    for index, label in labels.items():
+        first, last = np.flatnonzero(traffic.collective == index)
+        finished = np.isfinite(finish_us[last])
+        time_us = float(finish_us[last] - finish_us[first]) if finished else np.inf
+        rows.append(
+            {
+                "job": label.name,
+                "iteration_us": time_us,
+                "compute_us": label.compute_us,
+                "exposed_us": max(time_us - label.compute_us, 0.0),
+                "exposed_network_us": max(time_us - float(free_us[last] - free_us[first]), 0.0),
+            }
+        )
+    return rows
+
+
+class Moment(NamedTuple):
+    """`gap_us` after some messages have finished."""
+
+    after: Messages
+    gap_us: float
+    compute_us: float  # when that would be, if communication were free
+
+
+class Recorder:
+    """Collects what a job's stages do, as a graph and as a count of each exchange."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+        self._graph = Graph()
+        self._runs: Counter[tuple[Exchange, int]] = Counter()
+        self._traffic = cache(placement.traffic)
+        self._nvlink_us = cache(self._time_if_local)
+        self._mark = pause(placement.groups["tensor"].flat[0], 0)
+        self.start = self.mark(Moment(NOTHING, 0.0, 0.0))
+
+    def mark(self, moment: Moment) -> Moment:
+        """The same moment, as the finish of one local message."""
+        return Moment(self._graph.add(self._mark, *moment[:2]), 0.0, moment.compute_us)
+
+    def join(self, *moments: Moment) -> Moment:
+        """The latest of several moments."""
+        after = [(self.mark(each) if each.gap_us else each).after for each in moments]
+        return Moment(np.concatenate(after), 0.0, max(each.compute_us for each in moments))
+
+    def exchange(self, exchange: Exchange, stage: int, start: Moment) -> Moment:
+        """Gives its end. One that stays on NVLink adds only to the gap before the next message."""
+        if (nvlink_us := self._nvlink_us(exchange, stage)) is not None:
+            return start._replace(gap_us=start.gap_us + nvlink_us)
+        self._runs[exchange, stage] += 1
+        last = self._graph.add(self._traffic(exchange, stage), *start[:2])
+        return Moment(last, 0.0, start.compute_us)
+
+    def workload(self, name: str, end: Moment, phase_us: float) -> Workload:
+        self.mark(end)
+        traffic, gpus = self._graph.traffic(), self.placement.groups["tensor"].size
+        label = Iteration(name, "iteration", gpus, traffic.bytes.sum() / gpus, end.compute_us)
+        collective = traffic.collective.copy()
+        collective[[0, -1]] = len(traffic.collectives)
+        traffic = traffic.replace(collective=collective, collectives=(*traffic.collectives, label))
+        took_us = {run: wire_us(self._traffic(*run), self.placement.fabric) for run in self._runs}
+        return Workload(traffic, condense(self.placement, self._runs, took_us, phase_us))
+
+    def _time_if_local(self, exchange: Exchange, stage: int) -> float | None:
+        if not exchange.bytes or self.placement.groups[exchange.communicator].shape[-1] == 1:
+            return 0.0
+        traffic = self._traffic(exchange, stage)
+        return float(traffic.gap_us.sum()) if (traffic.src == traffic.dst).all() else None
+
+
+class Timeline:
+    """One stage's clock, and the streams on which its exchanges overlap with computation."""
+
+    def __init__(self, recorder: Recorder, stage: int = 0) -> None:
+        self._recorder, self._stage = recorder, stage
+        self._now = recorder.start
+        self._streams: dict[str, Moment] = {}
+        recorder.start = recorder.mark(recorder.start)  # so that no message feeds many gates
+
+    def compute(self, us: float) -> None:
+        after, gap_us, compute_us = self._now
+        self._now = Moment(after, gap_us + us, compute_us + us)
+
+    def run(self, exchange: Exchange) -> None:
+        """An exchange that the stage waits for."""
+        self._now = self._recorder.exchange(exchange, self._stage, self._now)
+
+    def launch(self, exchange: Exchange) -> Moment:
+        """An exchange in the background, behind its communicator's earlier ones. Gives its end."""
+        recorder, stream = self._recorder, exchange.communicator
+        self._now = start = recorder.mark(self._now)
+        if stream in self._streams:
+            start = recorder.join(start, self._streams[stream])
+        # Backward sends are listed from stage 1, since stage 0 makes none.
+        end = recorder.exchange(exchange, self._stage - (stream == "backward"), start)
+        self._streams[stream] = recorder.mark(end) if end.gap_us or end is start else end
+        return self._streams[stream]
+
+    def wait(self, *moments: Moment) -> None:
+        if moments:
+            self._now = self._recorder.join(self._now, *moments)
+
+    def finish(self) -> Moment:
+        """When the stage has done everything, in the background too."""
+        self.wait(*self._streams.values())
+        return self._now
