@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from difffabric.dcqcn.setting import Setting
     from difffabric.engine.simulate import simulate
+    from difffabric.engine.sweep import sweep
     from difffabric.errors import InputError
     from difffabric.fabric.topology import Fabric
     from difffabric.formats.loading import load
+    from difffabric.report.accuracy import validate
     from difffabric.scenario import Scenario
     from difffabric.traffic.graph import Traffic
 
@@ -23,6 +25,8 @@ _HOMES = {
     "Traffic": "traffic.graph",
     "load": "formats.loading",
     "simulate": "engine.simulate",
+    "sweep": "engine.sweep",
+    "validate": "report.accuracy",
 }
 _PACKAGES = ("engine", "fabric", "sync", "traffic", "tuning")
 
@@ -34,6 +38,8 @@ __all__ = [
     "Traffic",
     "load",
     "simulate",
+    "sweep",
+    "validate",
 ]
 
 

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jax.experimental.multihost_utils import process_allgather
+
+from difffabric.engine.batch_processes import gathered, hand, is_key
 
 Tree = Any
 _WIDEST = 1024  # members that an accelerator takes at once, unless told otherwise
@@ -36,12 +37,10 @@ def spread(
     if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((members, shared))):
         return jax.lax.map(lambda one: function(one, *shared, **static), members, batch_size=width)
     members = jax.tree.map(_on_host, members)
-    count, processes = len(jax.tree.leaves(members)[0]), jax.process_count()
-    # Dealt like cards, since neighbours tend to take equally long; the last round wraps around.
-    hand = np.arange(jax.process_index(), count + -count % processes, processes) % count
+    count = _count(members)
     program = partial(_block, function=function, static=tuple(static.items()))
-    mine = _locally(program, take(members, hand), shared, width, progress)
-    return mine if processes == 1 else jax.tree.map(lambda leaf: _gathered(leaf)[:count], mine)
+    mine = _locally(program, take(members, hand(count)), shared, width, progress)
+    return jax.tree.map(lambda leaf: gathered(leaf, count), mine)
 
 
 def stack(trees: Sequence[Tree]) -> Tree:
@@ -68,7 +67,7 @@ def _block(members: Tree, shared: Tree, function: Callable[..., Tree], static: A
     def call(member: Tree) -> Tree:
         return function(member, *shared, **dict(static))
 
-    if len(jax.tree.leaves(members)[0]) > 1:
+    if _count(members) > 1:
         return jax.vmap(call)(members)
     return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), call(take(members, 0)))
 
@@ -80,7 +79,7 @@ def _locally(
     width: int | None,
     progress: Callable[[float], None] | None,
 ) -> Tree:
-    count, devices, x64 = len(jax.tree.leaves(members)[0]), lanes(), jax.config.jax_enable_x64
+    count, devices, x64 = _count(members), lanes(), jax.config.jax_enable_x64
     if devices[0].platform == "cpu":
         width = width or 1
     else:  # a power of two, so that few batch sizes compile
@@ -105,28 +104,25 @@ def _locally(
             answers.append(answer)
             if progress:
                 progress(len(answers) / len(blocks))
+    except jax.errors.JaxRuntimeError as error:
+        if width == 1 or "RESOURCE_EXHAUSTED" not in str(error):
+            raise
     finally:
         pool.shutdown(cancel_futures=True)
+    if len(answers) < len(blocks):  # that many at once do not fit the device's memory
+        return _locally(program, members, shared, width // 2, progress)
     return jax.tree.map(lambda *parts: _joined(parts)[:count], *answers)
 
 
-def _gathered(leaf: Any) -> Any:
-    if _is_key(leaf):
-        data = _gathered(np.asarray(jax.random.key_data(leaf)))
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
-    hands = process_allgather(leaf)
-    return hands.swapaxes(0, 1).reshape(len(hands) * len(leaf), *leaf.shape[1:])
-
-
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+def _count(members: Tree) -> int:
+    return len(jax.tree.leaves(members)[0])
 
 
 def _on_host(leaf: Any) -> Any:
     """NumPy slices and joins without compiling anything; random keys have no NumPy form."""
     if isinstance(leaf, Tracer):
         return leaf
-    return leaf.block_until_ready() if _is_key(leaf) else np.asarray(leaf)
+    return leaf.block_until_ready() if is_key(leaf) else np.asarray(leaf)
 
 
 def _joined(parts: Sequence[Any]) -> Any:

@@ -1,0 +1,100 @@
+"""`difffabric validate`: the model against packet-level reference cases."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from difffabric.cli import cluster, shared
+from difffabric.files import claim, write_csv
+
+if TYPE_CHECKING:
+    from difffabric.report.accuracy import Validation
+
+VERSION = 1
+_TABLES = ("overall", "cases", "settings")
+# Each figure in words, and its heading in the table of cases, if it is shown there.
+_FIGURES = {
+    "settings": ("settings", None),
+    "unfinished": ("settings with an unfinished run", None),
+    "completion_error_median": ("completion time: median error", "time"),
+    "completion_error_p90": ("completion time: 90th percentile", "p90"),
+    "cost_rank_correlation": ("cost: rank correlation, mean over cases", "rank"),
+    "cost_error_median": ("cost: median error", None),
+    "cost_surprises": ("cost: settings truly over 1.5 x the forecast", ">1.5x"),
+    "queue_delay_error_median": ("queueing delay: median error", "delay"),
+    "peak_queue_error_median": ("peak queue: median error", "peak"),
+    "message_error_median": ("a message's time: median error", "message"),
+    "message_error_p90": ("a message's time: 90th percentile", None),
+    "paused_settings": ("pauses: settings that truly pause", None),
+    "pause_error_median": ("pauses: median error on those", "pause"),
+    "pauses_missed": ("pauses: settings where they are missed", None),
+    "pauses_invented": ("pauses: settings where they are invented", None),
+}
+
+
+def command(
+    folder: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[DIR]", help="A case, or a folder of cases; else the bundled ones."
+        ),
+    ] = None,
+    mode: Annotated[
+        list[str] | None,
+        typer.Option(metavar="LAW", help="sampled, smooth or classic; repeat it. Else all three."),
+    ] = None,
+    join: cluster.Join = None,
+    out: shared.Out = None,
+    force: shared.Force = False,
+    json: shared.Json = False,
+) -> None:
+    """Compare the model with packet-level results, setting by setting."""
+    first = cluster.join(join)
+    from difffabric.engine.batch_processes import by_first
+    from difffabric.report.accuracy import MODES, validate
+
+    paths = {name: out / f"{name}.csv" for name in _TABLES} if out else {}
+    by_first(lambda: claim(paths.values(), force))
+    with shared.progress("Validating") as update:
+        validation = validate(folder, modes=mode or MODES, progress=update if first else None)
+    if not first:
+        return
+    for name, path in paths.items():
+        write_csv(path, getattr(validation, name).assign(format_version=VERSION), force)
+    if json:
+        shared.emit(
+            {name: getattr(validation, name) for name in _TABLES} | {"written": [*paths.values()]}
+        )
+    else:
+        _show(validation)
+        if out:
+            shared.show(f"\nWrote {', '.join(path.name for path in paths.values())} in {out}")
+    for row in validation.settings.query("not finished").head(1).itertuples():
+        shared.note(
+            f"Some runs did not finish, and count as infinitely wrong; the first is {row.case} "
+            f"under {row.setting}, in {row.mode} mode."
+        )
+        raise typer.Exit(1)
+
+
+def _show(validation: "Validation") -> None:
+    for mode, cases in validation.cases.groupby("mode", sort=False):
+        rows = [
+            {"case": case["case"]}
+            | {short: _cell(name, case[name]) for name, (_, short) in _FIGURES.items() if short}
+            for case in cases.to_dict("records")
+        ]
+        shared.show_table(rows, f"Errors in {mode} mode (medians, but for p90, rank and >1.5x)")
+    modes = validation.overall.to_dict("records")
+    rows = [
+        {"figure": words} | {mode["mode"]: _cell(name, mode[name]) for mode in modes}
+        for name, (words, _) in _FIGURES.items()
+    ]
+    shared.show_table(rows, "Over all cases")
+
+
+def _cell(name: str, value: Any) -> str:
+    form = ".1%" if "_error_" in name else ".3f" if "_rank_" in name else ","
+    return ("-" if math.isnan(value) else format(value, form)).rjust(6)

@@ -1,0 +1,83 @@
+"""Packet-level reference cases: a scenario, settings, and what a simulator measured under each."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from difffabric.dcqcn.setting import Setting
+from difffabric.engine.results import SCALARS
+from difffabric.errors import InputError
+from difffabric.files import PathLike, at, numbers, read_table
+from difffabric.formats.loading import load
+from difffabric.formats.sweeps import read_settings
+from difffabric.scenario import Scenario
+
+_PACKAGE = Path(__file__).parent.parent
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    scenario: Scenario
+    settings: dict[str, Setting]  # those that have runs
+    runs: pd.DataFrame  # setting, seed and the scalars
+    finish_us: pd.DataFrame | None  # [message, setting], mean over seeds
+
+
+def bundled() -> Path:
+    """The cases that come with difffabric: inside a wheel, and beside the package in a checkout."""
+    inside = _PACKAGE / "reference"
+    return inside if inside.is_dir() else _PACKAGE.parent / "reference"
+
+
+def case_folders(folder: PathLike | None = None) -> list[Path]:
+    """One case's folder, or the cases in a folder. A bundled case's name will do."""
+    path = bundled() if folder is None else Path(folder)
+    if not path.exists() and len(path.parts) == 1 and (bundled() / path).is_dir():
+        path = bundled() / path
+    with at(path):
+        if not path.is_dir():
+            raise InputError("no such folder; name a reference case, or a folder of them")
+        if _is_case(path):
+            return [path]
+        if folders := sorted(filter(_is_case, path.iterdir())):
+            return folders
+        raise InputError("holds no case: a folder with scenario.toml, settings.csv and runs.csv")
+
+
+def read_case(folder: Path) -> Case:
+    scenario = load(folder / "scenario.toml")
+    settings = read_settings(folder / "settings.csv", scenario)
+    runs = _runs(folder / "runs.csv", settings)
+    measured = {name: each for name, each in settings.items() if name in set(runs["setting"])}
+    finishes = folder / "finish_us.csv"
+    finish_us = _finishes(finishes, scenario, list(settings)) if finishes.exists() else None
+    return Case(folder.resolve().name, scenario, measured, runs, finish_us)
+
+
+def _is_case(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("scenario.toml", "runs.csv"))
+
+
+def _runs(path: Path, settings: dict[str, Setting]) -> pd.DataFrame:
+    table = read_table(path, ("setting", "seed", *SCALARS))
+    for line, name in table["setting"][~table["setting"].isin(settings)].items():
+        with at(path, line):  # type: ignore[arg-type]
+            raise InputError(f"settings.csv has no setting {name!r}")
+    if not len(table):
+        with at(path):
+            raise InputError("the table has no runs")
+    runs = table[["setting"]].assign(seed=numbers(table, "seed", whole=True).astype(int))
+    return runs.assign(**{name: numbers(table, name) for name in SCALARS}).reset_index(drop=True)
+
+
+def _finishes(path: Path, scenario: Scenario, settings: list[str]) -> pd.DataFrame:
+    table, traffic = read_table(path, ("id",), settings), scenario.traffic
+    ids = [traffic.name(i) for i in range(len(traffic))]
+    if sorted(table["id"]) != sorted(ids):
+        with at(path):
+            raise InputError(f"needs one row for each of the scenario's {len(ids):,} message ids")
+    times = {name: numbers(table, name, np.nan) for name in settings if name in table}
+    return pd.DataFrame(times, index=table["id"]).loc[ids]
