@@ -11,6 +11,7 @@ from difffabric.errors import InputError
 from difffabric.fabric.topology import MAX_NODES
 from difffabric.files import PathLike, at, number, numbers, read_table
 from difffabric.formats import ns3_rows
+from difffabric.scenario import MAX_TIME_US
 from difffabric.traffic.arrivals import Sizes
 from difffabric.traffic.compose import check_count
 from difffabric.traffic.graph import OWN_QUEUE_PAIR, Traffic
@@ -50,8 +51,8 @@ def read_messages(path: PathLike) -> Traffic:
             _within(table, "src", MAX_NODES - 1, whole=True),
             _within(table, "dst", MAX_NODES - 1, whole=True),
             _within(table, "bytes", np.inf, whole=True),
-            start_us=_within(table, "start_us", np.inf, default=0),
-            gap_us=_within(table, "gap_us", np.inf, default=0),
+            start_us=_within(table, "start_us", MAX_TIME_US, default=0),
+            gap_us=_within(table, "gap_us", MAX_TIME_US, default=0),
             after=_lists(table, "after", waited),
             queue_pair=_within(table, "queue_pair", 2**15, default=OWN_QUEUE_PAIR, whole=True)
             if "queue_pair" in table
@@ -85,7 +86,7 @@ def _within(
     values = numbers(table, column, default, whole)
     if (bad := ((values < 0) & (values != default)) | (values > most)).any():
         with at(table.attrs["path"], table.index[int(bad.argmax())]):
-            span = f"from 0 to {most:,}" if most < np.inf else "0 or more"
+            span = f"from 0 to {most:,.0f}" if most < np.inf else "0 or more"
             raise InputError(f"{column} must be {span}, not {values[bad][0]:g}")
     return values
 

@@ -132,7 +132,7 @@ class _Change(Table):
         return CapacityChange(self.at_us, tuple(links), self.share)
 
 
-class _NicNumbers(Table):
+class NicNumbers(Table):
     profile: str | None = None
     payload_bytes: Size | None = Field(None, alias="payload")
     header_bytes: Size | None = Field(None, alias="header")
@@ -168,7 +168,7 @@ def read_fabric(top: Section) -> Fabric:
 def read_nic(top: Section) -> Nic:
     """The profile that `[fabric]` or `[nic]` names, with the numbers of `[nic]`."""
     fabric, section = top.table("fabric"), top.table("nic")
-    numbers = section.parse(_NicNumbers)
+    numbers = section.parse(NicNumbers)
     with fabric.at("nic") if "nic" in fabric.values else section.at("profile"):
         if "nic" in fabric.values and numbers.profile:
             raise InputError("[nic] names a profile too; remove one")

@@ -15,6 +15,8 @@ from difffabric import units
 from difffabric.errors import InputError, unknown
 from difffabric.fabric.topology import MAX_NODES, Fabric
 from difffabric.files import PathLike, at, read_text, read_toml
+from difffabric.scenario import MAX_TIME_US
+from difffabric.traffic.patterns import check_hosts
 
 VERSION = 1
 
@@ -25,7 +27,6 @@ _HEADER = re.compile(r"\s*(\[\[?)\s*([A-Za-z][\w. -]*)\]")
 _KEY = re.compile(r"""\s*["']?([\w -]+?)["']?\s*[=.]""")
 _RANGE = re.compile(r"(\d{1,9})(?:\s*(?:-|–|\.\.)\s*(\d{1,9})(?:\s+every\s+(\d{1,9}))?)?", re.I)
 _USUAL_SLIPS = {
-    "sizes": "size",
     "bytes": "size",
     "gbps": "speed",
     "bandwidth": "speed",
@@ -48,12 +49,11 @@ def _whole(value: Any) -> int:
 
 def _ids(value: Any) -> list[int]:
     """Ids from a list, or from text such as `0-7, 16-63 every 8`."""
-    if isinstance(value, list):
-        return [each for item in value for each in _ids(item)]
     ids: list[int] = []
-    for part in re.split(r"[,;]", str(value)):
+    text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    for part in re.split(r"[,;]", text) if value != [] else ():
         if not (match := _RANGE.fullmatch(part.strip())):
-            raise InputError(f'{value!r} is no list of ids: write [0, 1, 2] or "0-7, 16-23"')
+            raise InputError(f'{value!r:.60} is no list of ids: write [0, 1, 2] or "0-7, 16-23"')
         first, last, step = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
         if not (first <= last and step and len(ids) + (last - first) // step < MAX_NODES):
             raise InputError(f"{part.strip()!r} must rise, and name at most {MAX_NODES:,} ids")
@@ -95,7 +95,9 @@ Share = Annotated[
 Speed = Annotated[float, BeforeValidator(units.gbps), _ABOVE_0]
 Size = Annotated[float, BeforeValidator(units.size_bytes), _FROM_0]
 Time = Annotated[
-    float, BeforeValidator(lambda text: 0.0 if text == 0 else units.time_us(text)), _FROM_0
+    float,
+    BeforeValidator(lambda text: 0.0 if text == 0 else units.time_us(text)),
+    _rule(lambda us: 0 <= us <= MAX_TIME_US, "from 0 to an hour"),
 ]
 Ids = Annotated[list[int], BeforeValidator(_ids)]
 Hosts = Annotated[int | list[int] | None, BeforeValidator(_count_or_ids)]
@@ -104,8 +106,7 @@ Hosts = Annotated[int | list[int] | None, BeforeValidator(_count_or_ids)]
 def hosts_on(fabric: Fabric, hosts: int | list[int] | None, but: Any = ()) -> np.ndarray:
     """The ids given; or a count of the fabric's first hosts, or all, leaving out `but`."""
     if isinstance(hosts, list):
-        if (strays := np.setdiff1d(hosts, fabric.hosts)).size:
-            raise InputError(f"{strays[0]} is none of the fabric's {len(fabric.hosts):,} hosts")
+        check_hosts(hosts, fabric)
         return np.array(hosts, int)
     free = np.setdiff1d(fabric.hosts, but)
     if hosts is not None and not 0 < hosts <= len(free):
@@ -182,7 +183,7 @@ class Section:
         try:
             return model.model_validate(self.without(*besides).values)
         except ValidationError as errors:
-            error = errors.errors()[0]
+            error = max(errors.errors(), key=lambda each: each["type"] == "value_error")
         with self.at(*error["loc"][:1]):
             if error["type"] == "missing":
                 raise InputError("this key is needed; add it")
@@ -214,7 +215,7 @@ class Section:
     def _refuse(self, key: str, known: list[str]) -> None:
         with self.at(key):
             if _USUAL_SLIPS.get(key) in known:
-                raise unknown("key", key, [_USUAL_SLIPS[key]])
+                raise InputError(f"unknown key {key!r}: did you mean {_USUAL_SLIPS[key]!r}?")
             raise unknown("key", key, known)
 
     def _inner(self, keys: Keys, values: Any) -> Self:
@@ -239,10 +240,11 @@ def _lines(text: str) -> dict[Keys, int]:
             table = ()
             for name in header[2].split("."):
                 table += (entries[table] - 1,) * bool(entries[table]) + (spelling(name, "_"),)
+            lines.setdefault(table, line)
             if header[1] == "[[":
                 entries[table] += 1
                 table += (entries[table] - 1,)
-            lines.setdefault(table, line)
+                lines[table] = line
         elif key := _KEY.match(content):
             lines.setdefault((*table, spelling(key[1], "_")), line)
     return lines

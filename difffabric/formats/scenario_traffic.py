@@ -54,7 +54,7 @@ class _Source(Table):
 
     def once(self, fabric: Fabric, section: Section) -> Workload:
         traffic = self.messages(fabric, section)
-        hosts_on(fabric, np.union1d(traffic.src, traffic.dst).tolist())  # refuses strays
+        patterns.check_hosts([traffic.src, traffic.dst], fabric)
         traffic = servers.pxn(traffic, fabric) if self.pxn else traffic
         workload = Workload(compose.striped(traffic, self.queue_pairs))
         return workload if self.phase_us is None else workload.condensed(fabric, self.phase_us)
@@ -266,11 +266,14 @@ def read_traffic(top: Section, fabric: Fabric, key: str = "traffic") -> Workload
     sections = top.tables(key)
     sources = [section.parse_kind(KINDS, FILES) for section in sections]
     chains: list[list[Workload]] = []
+    messages = 0
     for section, source in zip(sections, sources, strict=True):
         with section.at():
             if source.after_previous and not chains:
                 raise InputError("`after_previous` is set, but this is the first traffic")
             workload = source.once(fabric, section).repeated(source.repeat, source.gap_us)
+            messages += len(workload.traffic)
+            compose.check_count(messages, "the tables so far", "leave some out")
             if not source.after_previous:
                 chains.append([])
             chains[-1].append(workload.delayed(source.start_us))

@@ -8,10 +8,10 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from difffabric.errors import InputError
+from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS
 from difffabric.traffic.compose import check_count
 from difffabric.traffic.graph import OWN_QUEUE_PAIR, Traffic
 from difffabric.traffic.patterns import Hosts, host_ids
-from difffabric.traffic.servers import BYTES_PER_US_PER_GBPS
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,16 +10,17 @@ time, beside the rest.
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
 from difffabric.errors import InputError, unknown
+from difffabric.fabric.topology import Fabric
 from difffabric.traffic.compose import check_count, labelled, linked, pause, sequence
 from difffabric.traffic.graph import NONE, Collective, Traffic
-from difffabric.traffic.patterns import Hosts, host_ids
+from difffabric.traffic.patterns import Hosts, check_hosts, host_ids
 from difffabric.traffic.servers import Servers
 
 TREE_CHUNK_BYTES = 2**19
@@ -35,7 +36,7 @@ def all_reduce(
     *,
     algorithm: Algorithm = "ring",
     rounds: int | None = None,
-    fabric: Any = None,
+    fabric: Fabric | None = None,
 ) -> Traffic:
     """A ring of 2(n - 1) steps, or a double binary tree.
 
@@ -47,14 +48,14 @@ def all_reduce(
 
 
 def all_gather(
-    hosts: Hosts, bytes: float, *, rounds: int | None = None, fabric: Any = None
+    hosts: Hosts, bytes: float, *, rounds: int | None = None, fabric: Fabric | None = None
 ) -> Traffic:
     """A ring of n - 1 steps, after which every rank holds `bytes`."""
     return _reduction("all-gather", hosts, bytes, "ring", rounds, fabric)
 
 
 def reduce_scatter(
-    hosts: Hosts, bytes: float, *, rounds: int | None = None, fabric: Any = None
+    hosts: Hosts, bytes: float, *, rounds: int | None = None, fabric: Fabric | None = None
 ) -> Traffic:
     """A ring of n - 1 steps, before which every rank holds `bytes`."""
     return _reduction("reduce-scatter", hosts, bytes, "ring", rounds, fabric)
@@ -66,7 +67,7 @@ def all_to_all(
     *,
     shares: ArrayLike | None = None,
     pxn: bool = True,
-    fabric: Any = None,
+    fabric: Fabric | None = None,
 ) -> Traffic:
     """Every rank sends `bytes` / n to every other at once.
 
@@ -96,7 +97,9 @@ def expert_shares(
     return popularity.reshape(ranks, -1).sum(axis=1) / popularity.sum()
 
 
-def sends(src: np.ndarray, dst: np.ndarray, bytes: np.ndarray, pxn: bool, fabric: Any) -> Traffic:
+def sends(
+    src: np.ndarray, dst: np.ndarray, bytes: np.ndarray, pxn: bool, fabric: Fabric | None
+) -> Traffic:
     """Point-to-point messages that start together. PXN joins those that share both NICs."""
     if fabric is None:
         return Traffic.of(src, dst, bytes)
@@ -113,15 +116,20 @@ def sends(src: np.ndarray, dst: np.ndarray, bytes: np.ndarray, pxn: bool, fabric
     return _beside_nvlink(network, src[0], servers.nvlink_us(busiest))
 
 
-def _groups(hosts: Hosts, fabric: Any) -> Groups:
+def _groups(hosts: Hosts, fabric: Fabric | None) -> Groups:
     ids = host_ids(hosts, least=2)
-    if fabric is not None and (strays := np.setdiff1d(ids, fabric.hosts)).size:
-        raise InputError(f"{strays[0]} is none of the fabric's {len(fabric.hosts):,} hosts")
+    if fabric is not None:
+        check_hosts(ids, fabric)
     return ids.reshape(-1, ids.shape[-1])
 
 
 def _reduction(
-    kind: str, hosts: Hosts, bytes: float, algorithm: Algorithm, rounds: int | None, fabric: Any
+    kind: str,
+    hosts: Hosts,
+    bytes: float,
+    algorithm: Algorithm,
+    rounds: int | None,
+    fabric: Fabric | None,
 ) -> Traffic:
     """With k GPUs in each server, k channels share the buffer, each on its own rail."""
     if rounds is not None and rounds < 1:

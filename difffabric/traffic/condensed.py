@@ -4,15 +4,16 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from difffabric.errors import InputError
+from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS
+from difffabric.fabric.topology import Fabric
 from difffabric.traffic import compose
 from difffabric.traffic.exchanges import Exchange, Placement
 from difffabric.traffic.graph import OWN_QUEUE_PAIR, Traffic
-from difffabric.traffic.servers import BYTES_PER_US_PER_GBPS
 
 PHASE_US = 2000.0
 LEAST_SHARE = 0.02  # of the communication; a lighter phase gives its weight to the others
@@ -35,7 +36,7 @@ class Workload:
     cautions: tuple[str, ...] = ()
 
     @classmethod
-    def merge(cls, parts: Sequence[Self], fabric: Any) -> Self:
+    def merge(cls, parts: Sequence[Self], fabric: Fabric) -> Self:
         """Traffics that share a fabric, each on queue pairs of its own.
 
         Their phases meet, heaviest with heaviest, which is the worst case. A part with fewer
@@ -51,7 +52,7 @@ class Workload:
         return cls(_apart([part.traffic for part in parts]), tuple(phases), _cautions(parts))
 
     @classmethod
-    def sequence(cls, parts: Sequence[Self], fabric: Any) -> Self:
+    def sequence(cls, parts: Sequence[Self], fabric: Fabric) -> Self:
         """Traffics one after another, with the phases of them all."""
         if len(parts) == 1:
             return parts[0]
@@ -68,23 +69,21 @@ class Workload:
     def delayed(self, us: float) -> Self:
         return replace(self, traffic=compose.delayed(self.traffic, us)) if us else self
 
-    def condensed(self, fabric: Any, phase_us: float = PHASE_US) -> Self:
+    def condensed(self, fabric: Fabric, phase_us: float = PHASE_US) -> Self:
         """With one phase: the same messages, their sizes and times scaled to last `phase_us`."""
         _check_phase(phase_us)
-        traffic = self.traffic
-        start_us = traffic.start_us - traffic.start_us.min()
-        opens_us = traffic.replace(start_us=start_us).earliest_start_us(np.zeros(len(traffic)))
-        scale = phase_us / max(wire_us(traffic, fabric), opens_us.max(), phase_us)
+        traffic = self.traffic.replace(start_us=self.traffic.start_us - self.traffic.start_us.min())
+        scale = phase_us / max(least_time_us(traffic, fabric), phase_us)
         short = traffic.replace(
             bytes=scale * traffic.bytes,
-            start_us=scale * start_us,
+            start_us=scale * traffic.start_us,
             gap_us=scale * traffic.gap_us,
             collectives=tuple(replace(c, bytes=scale * c.bytes) for c in traffic.collectives),
         )
         return replace(self, phases=((1 / scale, short),))
 
 
-def _phases_of(parts: Sequence[Workload], fabric: Any) -> list[Phases]:
+def _phases_of(parts: Sequence[Workload], fabric: Fabric) -> list[Phases]:
     """If one part is condensed, all must be, or tuning would not see the others."""
     if not any(part.phases for part in parts):
         return []
@@ -110,11 +109,16 @@ def _check_phase(phase_us: float) -> None:
         raise InputError(f"a phase must last above 0 us, not {phase_us:g}")
 
 
-def wire_us(traffic: Traffic, fabric: Any) -> float:
+def wire_us(traffic: Traffic, fabric: Fabric) -> float:
     """How long the busiest NIC needs for its payload, in or out."""
     sent = np.where(traffic.src != traffic.dst, traffic.bytes, 0)
     busiest = max(np.bincount(end, sent).max() for end in (traffic.src, traffic.dst))
     return float(busiest / (fabric.host_gbps * BYTES_PER_US_PER_GBPS))
+
+
+def least_time_us(traffic: Traffic, fabric: Fabric) -> float:
+    """No run is shorter: the busiest NIC's time, or that of the longest chain of waits."""
+    return max(wire_us(traffic, fabric), traffic.earliest_start_us(np.zeros(len(traffic))).max())
 
 
 def condense(

@@ -8,10 +8,11 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from difffabric.errors import InputError, unknown
+from difffabric.fabric.topology import Fabric
 from difffabric.traffic import collectives
 from difffabric.traffic.compose import labelled, striped
 from difffabric.traffic.graph import Collective, Traffic
-from difffabric.traffic.patterns import Hosts, host_ids
+from difffabric.traffic.patterns import Hosts, check_hosts, host_ids
 
 Order = Literal["tp-dp-pp", "tp-pp-dp"]  # which degree varies fastest from host to host
 
@@ -70,11 +71,14 @@ class Exchange:
 class Placement:
     """A job's groups on a fabric, and the options of its collective library."""
 
-    fabric: Any
+    fabric: Fabric
     groups: dict[str, Int[np.ndarray, "stage group rank"]]
     pxn: bool = True
     queue_pairs: int = 1
     rounds: int = 4  # the most messages into which a ring cuts a connection's bytes
+
+    def __post_init__(self) -> None:
+        check_hosts(self.groups["tensor"], self.fabric)
 
     def traffic(self, exchange: Exchange, stage: int | None = None, scale: float = 1) -> Traffic:
         """One stage's messages, or every stage's, with `scale` of the bytes."""

@@ -7,6 +7,7 @@ from jaxtyping import Int
 from numpy.typing import ArrayLike
 
 from difffabric.errors import InputError, unknown
+from difffabric.fabric.topology import Fabric
 from difffabric.traffic.compose import check_count, linked, repeat
 from difffabric.traffic.graph import NONE, Traffic
 
@@ -31,6 +32,11 @@ def host_ids(hosts: Hosts, least: int = 1, what: str = "hosts") -> Int[np.ndarra
     if twice.size:
         raise InputError(f"host {twice[0]} is among the {what} twice")
     return ids.astype(int)
+
+
+def check_hosts(ids: ArrayLike, fabric: Fabric) -> None:
+    if (strays := np.setdiff1d(ids, fabric.hosts)).size:
+        raise InputError(f"{strays[0]} is none of the fabric's {len(fabric.hosts):,} hosts")
 
 
 def incast(senders: Hosts, receiver: int, bytes: float, *, stagger_us: float = 0.0) -> Traffic:

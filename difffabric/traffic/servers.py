@@ -1,16 +1,16 @@
 """Which GPUs share a server, and what NVLink saves the network."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from jaxtyping import Int
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS
+from difffabric.fabric.topology import Fabric
 from difffabric.traffic.graph import NONE, Traffic
-
-BYTES_PER_US_PER_GBPS = 125
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +23,7 @@ class Servers:
     nvlink_gbps: float
 
     @classmethod
-    def of(cls, fabric: Any) -> Self:
+    def of(cls, fabric: Fabric) -> Self:
         """The servers of a `Fabric`."""
         on_nvswitch = ~fabric.is_nic & ~fabric.marks
         inside, gpus = fabric.port_node[on_nvswitch], fabric.port_peer[on_nvswitch]
@@ -61,7 +61,7 @@ class Servers:
         return np.where((relay == NONE) | (self.server[src] == self.server[dst]), src, relay)
 
 
-def pxn(traffic: Traffic, fabric: Any) -> Traffic:
+def pxn(traffic: Traffic, fabric: Fabric) -> Traffic:
     """Each message between servers sent by the NIC on its receiver's rail, as NCCL's PXN does.
 
     The hop over NVLink is pipelined with the slower network, and is taken to cost no time.

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from difffabric.errors import InputError, unknown
+from difffabric.fabric.topology import Fabric
 from difffabric.traffic.collectives import Algorithm, expert_shares
 from difffabric.traffic.condensed import PHASE_US, Workload
 from difffabric.traffic.exchanges import Exchange, Order, Placement, communicators
@@ -18,6 +19,7 @@ from difffabric.traffic.patterns import Hosts
 
 VALUE_BYTES = 2  # of an activation or a parameter
 MAX_LAYER_PASSES = 200_000  # layers × micro-batches
+MAX_EXPERTS = 65_536
 
 Direction = Literal["forward", "backward"]
 Task = tuple[Direction, int]  # with its micro-batch
@@ -70,6 +72,7 @@ class TrainingJob:
             "experts must be a multiple of expert_parallel": (
                 max(self.experts, 1) % self.expert_parallel
             ),
+            f"experts is over the limit of {MAX_EXPERTS:,}": self.experts > MAX_EXPERTS,
             "top_k is more than the experts": 0 < self.experts < self.top_k,
             "the parameters are fewer than attention alone needs, 4 × layers × hidden²": (
                 self.mlp_parameters <= 0
@@ -83,7 +86,7 @@ class TrainingJob:
                 raise InputError(fault)
 
     def on(
-        self, fabric: Any, hosts: Hosts | None = None, *, phase_us: float = PHASE_US, **nccl: Any
+        self, fabric: Fabric, hosts: Hosts | None = None, *, phase_us: float = PHASE_US, **nccl: Any
     ) -> Workload:
         """One iteration on these hosts, in rank order: by default the fabric's first.
 
@@ -101,7 +104,7 @@ class TrainingJob:
         end = recorder.join(*(stage.timeline.finish() for stage in stages))
         return recorder.workload(self.name, end, phase_us)
 
-    def _hosts(self, fabric: Any, hosts: Hosts | None) -> Hosts:
+    def _hosts(self, fabric: Fabric, hosts: Hosts | None) -> Hosts:
         if self.data_parallel is None:
             return fabric.hosts if hosts is None else hosts
         gpus = self.tensor_parallel * self.pipeline_parallel * self.data_parallel
