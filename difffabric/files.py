@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -70,9 +71,8 @@ def _read_bytes(path: Path) -> bytes:
     try:
         if path.is_dir():
             raise InputError("this is a folder; name a file in it")
-        if path.stat().st_size <= MAX_FILE_BYTES:
-            with path.open("rb") as file:
-                data = file.read() if path.is_file() else file.read(MAX_FILE_BYTES + 1)
+        if (status := path.stat()).st_size <= MAX_FILE_BYTES:
+            data = path.read_bytes() if path.is_file() else _read_pipe(path, status.st_ino)
             if len(data) <= MAX_FILE_BYTES:
                 return data
         raise InputError(f"the file is over the limit of {MAX_FILE_BYTES / 2**20:,.0f} MiB")
@@ -80,6 +80,13 @@ def _read_bytes(path: Path) -> bytes:
         raise InputError("no such file") from None
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}") from None
+
+
+@lru_cache(maxsize=8)
+def _read_pipe(path: Path, inode: int) -> bytes:
+    """A pipe can be read only once, but its format is detected before it is parsed."""
+    with path.open("rb") as pipe:
+        return pipe.read(MAX_FILE_BYTES + 1)
 
 
 def _decoded(data: bytes) -> str:
@@ -118,15 +125,20 @@ def read_json(path: PathLike) -> Any:
 
 def read_rows(path: PathLike) -> list[Row]:
     """The fields of each line of a file with no header, less blank lines and `#` comments."""
-    lines = enumerate(read_text(path).split("\n"), start=1)
-    return [Row(line, fields) for line, text in lines if (fields := split(text))]
+    return list(each_row(path))
+
+
+def each_row(path: PathLike) -> Iterator[Row]:
+    """As `read_rows`, but one at a time: a long file's fields take far more memory than it does."""
+    lines = enumerate(re.finditer("(?m)^.*", read_text(path)), start=1)
+    return (Row(line, fields) for line, match in lines if (fields := split(match[0])))
 
 
 def split(line: str) -> list[str]:
     """Fields parted by blanks or semicolons, or by commas on a line that uses neither."""
-    line = re.sub(r"(?:^|\s)(?:#|//).*", "", line).strip()
-    if not re.search(r'[,;"]', line):
+    if not re.search(r'[,;"#/]', line):
         return line.split()
+    line = re.sub(r"(?:^|\s)(?:#|//).*", "", line).strip()
     by_comma = not re.search(r"[;\t]|\d +\d", line.replace(", ", ","))
     parting = r"\s;," if by_comma else r"\s;"
     fields = re.findall(rf'"([^"]*)"|([^{parting}]+)', line)

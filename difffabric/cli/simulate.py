@@ -33,6 +33,7 @@ def command(
 ) -> None:
     """Run a scenario once. --out adds tables, plots and HPCC's FCT file."""
     from difffabric.engine.simulate import simulate
+    from difffabric.traffic import iterations
 
     paths = [out / name for name in _FILES] if out else []
     claim(paths, force)
@@ -46,6 +47,7 @@ def command(
         "mode": mode,
         **result.summary(),
         "idle_reason": result.idle_reason if result.finished else None,
+        "iterations": iterations(scenario.traffic, result.finish_us),
         "cautions": scenario.cautions,
         "setting": scenario.setting,
     }
@@ -55,19 +57,21 @@ def command(
         details = {"finish_us": result.finish_us, "collectives": result.collectives()}
         shared.emit(summary | details | {"written": paths})
     else:
-        _show(scenario, result)
+        _show(scenario, result, summary["iterations"])
         if out:
             shared.show(f"\nWrote {', '.join(_FILES)} in {out}")
     shared.fail_unless_finished(result)
 
 
-def _show(scenario: "Scenario", result: "Result") -> None:
+def _show(scenario: "Scenario", result: "Result", iterations: list[dict[str, Any]]) -> None:
     from difffabric.report import tables
 
     shared.show(scenario.name)
     for key, text in tables.facts(scenario).items():
         shared.show(f"  {key:<8} {text}")
     shared.show_table(tables.figures(result))
+    if iterations:
+        shared.show_table(iterations, "Training iterations")
     if len(ports := tables.hottest_ports(result)):
         shared.show_table(ports.drop(columns="sent_bytes"), "The hottest ports")
     if len(collectives := tables.collectives(result)):

@@ -8,7 +8,7 @@ from difffabric.files import Row, read_text, split
 from difffabric.formats import connectx, nccl, ns3_config
 from difffabric.formats.ns3_rows import is_data
 
-_HEAD_CHARACTERS = 2_000_000
+_HEAD_CHARACTERS = 250_000
 
 
 class Format(StrEnum):
@@ -37,7 +37,7 @@ def detect(path: Path) -> Format:
         return Format.NCCL
     if connectx.is_dump(text):
         return Format.SETTING
-    if re.search(r"(?i)\b(NONE|ALLREDUCE|ALLGATHER|REDUCESCATTER|ALLTOALL)\w*[\s,;]+\d.*\d", text):
+    if re.search(r"(?i)\b(NONE|ALLREDUCE|ALLGATHER|REDUCESCATTER|ALLTOALL)\w*[ \t,;]+\d.*\d", text):
         return Format.WORKLOAD
     rows = [Row(0, fields) for line in text.split("\n", 100)[:100] if (fields := split(line))]
     return _by_shape(rows, path)

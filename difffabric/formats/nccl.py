@@ -186,3 +186,10 @@ def read_nccl_traffic(path: PathLike, fabric: Fabric) -> Traffic:
     measurements = read_measurements(path)
     with at(path):
         return sequence([collective_of(each, fabric) for each in measurements])
+
+
+def read_evidence(path: PathLike, fabric: Fabric) -> list[tuple[Traffic, float]]:
+    """Each measured size by itself, with its time: what `calibrate` fits the model to."""
+    measurements = read_measurements(path)
+    with at(path):
+        return [(collective_of(each, fabric), each.time_us) for each in measurements]

@@ -1,6 +1,8 @@
 """Flow files of HPCC, and ConWeave's, which have no destination port."""
 
+import re
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from jaxtyping import Int
@@ -11,8 +13,9 @@ from difffabric.formats import ns3_rows
 from difffabric.formats.ns3_rows import natural
 from difffabric.traffic.graph import MAX_MESSAGES, OWN_QUEUE_PAIR, Traffic
 
-_DPORT = 100
+_DPORT = "100"
 _PRIORITY = 3
+_PLAIN = re.compile(r"(\d{1,15} ){5}\d{1,15}(\.\d+)?")
 _MAX_FLOW_BYTES = 2**32 - 1  # ns-3 reads a size into 32 bits
 
 
@@ -25,15 +28,15 @@ class Flows(Traffic):
 
 
 def read_flows(path: PathLike) -> Flows:
-    header, *rows = ns3_rows.data_rows(path)
+    header = next(rows := ns3_rows.data_rows(path))
     with at(path, header.line):
         if len(header.fields) != 1:
             raise InputError("a flow file starts with the number of flows, alone on its line")
         count = natural(header.fields[0])
         if not 0 < count <= MAX_MESSAGES:
             raise InputError(f"the file counts {count:,} flows; it needs 1 to {MAX_MESSAGES:,}")
-    rows = ns3_rows.counted(path, rows, count, "flows")
-    table = np.array([_flow(path, row, len(rows[0].fields)) for row in rows])
+    first = next(rows := ns3_rows.counted(path, rows, count, "flows"))
+    table = np.fromiter((_flow(path, row, first) for row in chain([first], rows)), (float, 6))
     src, dst, priority, dport, size, start_s = table.T
     if len(np.unique(priority)) > 1:
         warn(f"{path}: the flows have several priorities, but are modelled in one lossless queue")
@@ -42,16 +45,16 @@ def read_flows(path: PathLike) -> Flows:
     return flows.replace(dport=dport.astype(int), origin_s=float(start_s.min()))
 
 
-def _flow(path: PathLike, row: Row, width: int) -> tuple[float, ...]:
-    fields = row.fields
+def _flow(path: PathLike, row: Row, first: Row) -> tuple[float, ...]:
+    fields = row.fields if len(first.fields) != 5 else [*row.fields[:3], _DPORT, *row.fields[3:]]
+    if len(fields) == 6 and _PLAIN.fullmatch(" ".join(fields)):  # five times as fast
+        return tuple(map(float, fields))
     with at(path, row.line):
-        if len(fields) != width or width not in (5, 6):
+        if len(fields) != 6:
             raise InputError(
-                f"{len(fields)} fields; every flow is `src dst priority dport bytes "
+                f"{len(row.fields)} fields; every flow is `src dst priority dport bytes "
                 "start_seconds`, or every flow is that without `dport`"
             )
-        if width == 5:
-            fields = [*fields[:3], str(_DPORT), *fields[3:]]
         if (start_s := number(fields[5])) < 0:
             raise InputError(f"a flow cannot start at {fields[5]} s")
         return *map(natural, fields[:5]), start_s
@@ -59,7 +62,7 @@ def _flow(path: PathLike, row: Row, width: int) -> tuple[float, ...]:
 
 def dports(traffic: Traffic) -> Int[np.ndarray, " message"]:
     given = getattr(traffic, "dport", None)
-    return np.full(len(traffic), _DPORT) if given is None else given
+    return np.full(len(traffic), int(_DPORT)) if given is None else given
 
 
 def flow_order(traffic: Traffic) -> Int[np.ndarray, " flow"]:

@@ -1,44 +1,45 @@
 """What the files of the ns-3 family share: a count, that many rows, and any prose around them."""
 
 import re
-from collections.abc import Sequence
-from itertools import dropwhile, takewhile
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from difffabric import units
 from difffabric.errors import InputError
-from difffabric.files import PathLike, Row, at, number, read_rows, warn
+from difffabric.files import PathLike, Row, at, each_row, number, warn
 
 
 def is_data(row: Row) -> bool:
-    return re.fullmatch(r"'?[+-]?\d[\d.,]*(e\+?\d+)?", row.fields[0], re.I) is not None
+    first = row.fields[0]
+    return first.isdecimal() or bool(re.fullmatch(r"'?[+-]?\d[\d.,]*(e\+?\d+)?", first, re.I))
 
 
-def data_rows(path: PathLike) -> list[Row]:
+def data_rows(path: PathLike) -> Iterator[Row]:
     """A file's rows from the first that starts with a number."""
-    rows = list(dropwhile(lambda row: not is_data(row), read_rows(path)))
-    if not rows:
-        with at(path):
-            raise InputError("the file holds no numbers")
-    return rows
+    rows = each_row(path)
+    if header := next(filter(is_data, rows), None):
+        return chain([header], rows)
+    with at(path):
+        raise InputError("the file holds no numbers")
 
 
-def counted(path: PathLike, rows: Sequence[Row], count: int, what: str) -> list[Row]:
+def counted(path: PathLike, rows: Iterator[Row], count: int, what: str) -> Iterator[Row]:
     """The first `count` rows. The count rules, as it does in ns-3."""
-    found = list(takewhile(is_data, rows))
-    if len(found) < count:
-        cut_off = any(map(is_data, rows[len(found) :]))
-        with at(path, rows[len(found)].line if cut_off else None):
-            where = " before this line, which is not one" if cut_off else ""
-            raise InputError(
-                f"the header counts {count:,} {what}, but there are {len(found):,}{where}; "
-                "correct the count or the rows"
-            )
-    if len(found) > count:
-        warn(
-            f"{path}: the header counts {count:,} {what}, but there are {len(found):,}; "
-            f"only the first {count:,} are read, as in ns-3"
-        )
-    return found[:count]
+    found, prose = 0, None
+    for row in rows:
+        if not is_data(row):
+            prose = row
+            break
+        if (found := found + 1) <= count:
+            yield row
+    counts = f"the header counts {count:,} {what}, but there are {found:,}"
+    if found > count:
+        warn(f"{path}: {counts}; only the first {count:,} are read, as in ns-3")
+    elif found < count:
+        line = prose.line if prose and any(map(is_data, rows)) else None
+        with at(path, line):
+            where = " before this line, which is not one" if line else ""
+            raise InputError(f"{counts}{where}; correct the count or the rows")
 
 
 def natural(text: str) -> int:

@@ -1,5 +1,8 @@
 """Topology files of HPCC, ASTRA-sim and ConWeave, and SimAI's with their NVSwitches."""
 
+from collections.abc import Iterator
+from itertools import chain
+
 import numpy as np
 
 from difffabric.errors import InputError
@@ -8,18 +11,19 @@ from difffabric.files import PathLike, Row, at
 from difffabric.formats import ns3_rows
 from difffabric.formats.ns3_rows import natural
 
+MAX_LINKS = 1_000_000
+
 
 def read_topology(path: PathLike) -> Fabric:
-    header, *rows = ns3_rows.data_rows(path)
+    header = next(rows := ns3_rows.data_rows(path))
     with at(path, header.line):
         nodes, nvswitches, switches, links = _counts(header.fields)
     ids, rows = _switch_ids(path, rows, nvswitches + switches, nodes)
     kind = np.full(nodes, Kind.HOST, np.int8)
     kind[ids[:nvswitches]] = Kind.NVSWITCH
     kind[ids[nvswitches:]] = Kind.SWITCH
-    table = np.zeros((0, 4))
-    if counted := ns3_rows.counted(path, rows, links, "links"):
-        table = np.array([_link(path, row, nodes) for row in counted])
+    counted = ns3_rows.counted(path, rows, links, "links")
+    table = np.fromiter((_link(path, row, nodes) for row in counted), (float, 4))
     with at(path):
         return Fabric(kind, table[:, :2].astype(int), table[:, 2], table[:, 3])
 
@@ -35,30 +39,29 @@ def _counts(fields: list[str]) -> tuple[int, int, int, int]:
             "a topology starts with `nodes switches links`, or with SimAI's "
             "`nodes gpus_per_server nvswitches switches links gpu_type`"
         )
-    if nodes > MAX_NODES:
-        raise InputError(f"{nodes:,} nodes is over the limit of {MAX_NODES:,}")
+    for count, what, limit in ((nodes, "nodes", MAX_NODES), (links, "links", MAX_LINKS)):
+        if count > limit:
+            raise InputError(f"{count:,} {what} is over the limit of {limit:,}")
     return nodes, nvswitches, switches, links
 
 
 def _switch_ids(
-    path: PathLike, rows: list[Row], count: int, nodes: int
-) -> tuple[list[int], list[Row]]:
+    path: PathLike, rows: Iterator[Row], count: int, nodes: int
+) -> tuple[list[int], Iterator[Row]]:
     """The ids, which may run over several lines, and the rows after them."""
     ids: list[int] = []
-    used = 0
-    while used < len(rows) and all(field[-1].isdigit() for field in rows[used].fields):
-        if len(ids) >= count:
-            break
-        with at(path, rows[used].line):
-            ids += [_node(field, nodes) for field in rows[used].fields]
-        used += 1
+    row = first = next(rows, None)
+    while row and len(ids) < count and all(field[-1].isdigit() for field in row.fields):
+        with at(path, row.line):
+            ids += [_node(field, nodes) for field in row.fields]
+        row = next(rows, None)
     if len(set(ids)) != count or len(ids) != count:
-        with at(path, rows[0].line if rows else None):
+        with at(path, first.line if first else None):
             raise InputError(
                 f"the header counts {count:,} switches, but {len(ids):,} ids follow it "
                 f"({len(set(ids)):,} different); correct the count or the ids"
             )
-    return ids, rows[used:]
+    return ids, chain([row] if row else [], rows)
 
 
 def _node(text: str, nodes: int) -> int:

@@ -66,7 +66,7 @@ def about_knob(name: str) -> dict[str, str]:
 def facts(scenario: Scenario) -> dict[str, str]:
     fabric, traffic = scenario.fabric, scenario.traffic
     crosses, hosts = traffic.src != traffic.dst, len(fabric.hosts)
-    speeds = ", ".join(f"{gbps:,g}" for gbps in np.unique(fabric.gbps))
+    speeds = " and ".join(f"{gbps:g}" for gbps in np.unique(fabric.gbps))
     kinds = ", ".join(dict.fromkeys(each.kind for each in traffic.collectives))
     return {
         "fabric": (
