@@ -3,9 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from difffabric import Traffic, traffic
+from difffabric import Scenario, Traffic, traffic
+from difffabric.engine.model import route
 from difffabric.errors import InputError
-from difffabric.fabric import gpu_cluster, star
+from difffabric.fabric import gpu_cluster, leaf_spine, star
 from difffabric.traffic import Workload
 from difffabric.traffic.collectives import COLLECTIVES, expert_shares
 
@@ -141,9 +142,24 @@ def test_stripes_share_the_bytes_and_keep_the_order(ranks, queue_pairs):
 
 def test_a_shortened_phase_keeps_the_load_and_its_weight_gives_back_the_bytes():
     arrivals = traffic.poisson(4, 1e5, load=0.5, duration_us=20_000)
-    ((weight, short),) = Workload(arrivals).condensed(star(4), 1000).phases
+    ((weight, short),) = Workload(arrivals).shortened(star(4), 1000).phases
     assert short.start_us.max() == pytest.approx(1000)
     assert weight * short.bytes == pytest.approx(arrivals.bytes)
+
+
+@pytest.mark.parametrize("shares", [None, expert_shares(64, skew=0.3)])
+def test_a_thinned_all_to_all_loads_each_link_as_the_whole_does(shares):
+    fabric, whole = leaf_spine(8, 8), traffic.all_to_all(64, 64e6, shares=shares)
+
+    def loads(messages, ecmp_seed):
+        ports = route(Scenario(fabric, messages, ecmp_seed=ecmp_seed)).data
+        return np.bincount(ports.ravel() + 1, np.repeat(messages.bytes, ports.shape[1]))[1:]
+
+    ((weight, few),) = Workload(whole).thinned(fabric, 1000, ecmp_seed=3).phases
+    assert (weight, len(few)) == (1, pytest.approx(1000, rel=0.05))
+    assert sent(few) == pytest.approx(sent(whole))
+    error = loads(few, ecmp_seed=4) / loads(whole, ecmp_seed=3) - 1
+    assert error.std() < 0.05  # a random quarter of 60 messages a link would give 0.22
 
 
 def test_traffics_that_share_a_fabric_share_no_queue_pair():
@@ -165,6 +181,8 @@ def test_traffics_that_share_a_fabric_share_no_queue_pair():
         (lambda: traffic.all_gather(5, 1, fabric=star(4)), "4 is none of the fabric's"),
         (lambda: traffic.all_reduce(4, 1, algorithm="rings"), "did you mean 'ring'"),
         (lambda: traffic.incast([0, 1], 1, 1), "both the receiver and a sender"),
+        (lambda: Workload(traffic.all_gather(4, 1)).thinned(star(4), 8), "wait for no others"),
+        (lambda: Workload(traffic.all_to_all(4, 1)).thinned(star(4), 7), "8 or more"),
         (lambda: traffic.Sizes.of([1, 2], [10, 50]), "must end at 100"),
     ],
 )

@@ -117,6 +117,8 @@ def test_jobs_that_share_a_fabric_meet_in_every_phase_and_are_reported_apart():
     second = job(name="b").on(fabric, [4, 5, 6, 7])
     both = Workload.merge([first, second.repeated(2).delayed(50)], fabric)
     assert [set(phase.src) for _, phase in both.phases] == [set(range(8))] * 2
+    in_whole = set(zip(both.traffic.src, both.traffic.queue_pair, strict=True))
+    assert all(set(zip(p.src, p.queue_pair, strict=True)) <= in_whole for _, p in both.phases)
     alone = report(first.traffic, 100) + 2 * report(second.traffic, 100)
     assert report(both.traffic, 100) == [pytest.approx(row) for row in alone]
 

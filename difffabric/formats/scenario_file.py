@@ -35,7 +35,7 @@ def read_scenario(path: PathLike) -> Scenario:
     top = Section.read(path)
     name = top.parse(_Top, ("fabric", "nic", "traffic", "setting", "run")).name
     run, nic, fabric = top.table("run").parse(_Run), read_nic(top), read_fabric(top)
-    workload = read_traffic(top, fabric)
+    workload = read_traffic(top, fabric, ecmp_seed=run.ecmp_seed or 0)
     with top.at():
         if (least_us := least_time_us(workload.traffic, fabric)) > MAX_TIME_US:
             raise InputError(

@@ -44,6 +44,7 @@ class _Source(Table):
     gap_us: Time = Field(0.0, alias="gap")
     queue_pairs: Count = 1
     phase_us: Time | None = Field(None, alias="phase")
+    phase_messages: Count | None = None
     pxn: bool = False
 
     def options(self, *but: str) -> dict[str, Any]:
@@ -57,7 +58,7 @@ class _Source(Table):
         patterns.check_hosts([traffic.src, traffic.dst], fabric)
         traffic = servers.pxn(traffic, fabric) if self.pxn else traffic
         workload = Workload(compose.striped(traffic, self.queue_pairs))
-        return workload if self.phase_us is None else workload.condensed(fabric, self.phase_us)
+        return workload if self.phase_us is None else workload.shortened(fabric, self.phase_us)
 
 
 class _MessagesFile(_Source):
@@ -261,7 +262,9 @@ FILES: dict[str, type[_Source]] = {
 }
 
 
-def read_traffic(top: Section, fabric: Fabric, key: str = "traffic") -> Workload:
+def read_traffic(
+    top: Section, fabric: Fabric, key: str = "traffic", ecmp_seed: int = 0
+) -> Workload:
     """All the `[[traffic]]` tables of a file: side by side, or `after_previous`."""
     sections = top.tables(key)
     sources = [section.parse_kind(KINDS, FILES) for section in sections]
@@ -271,7 +274,10 @@ def read_traffic(top: Section, fabric: Fabric, key: str = "traffic") -> Workload
         with section.at():
             if source.after_previous and not chains:
                 raise InputError("`after_previous` is set, but this is the first traffic")
-            workload = source.once(fabric, section).repeated(source.repeat, source.gap_us)
+            workload = source.once(fabric, section)
+            if source.phase_messages:
+                workload = workload.thinned(fabric, source.phase_messages, ecmp_seed)
+            workload = workload.repeated(source.repeat, source.gap_us)
             messages += len(workload.traffic)
             compose.check_count(messages, "the tables so far", "leave some out")
             if not source.after_previous:

@@ -11,7 +11,7 @@ import numpy as np
 from difffabric.errors import InputError
 from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS
 from difffabric.fabric.topology import Fabric
-from difffabric.traffic import compose
+from difffabric.traffic import compose, thinning
 from difffabric.traffic.exchanges import Exchange, Placement
 from difffabric.traffic.graph import OWN_QUEUE_PAIR, Traffic
 
@@ -44,12 +44,14 @@ class Workload:
         """
         if len(parts) == 1:
             return parts[0]
-        condensed = _phases_of(parts, fabric)
+        apart = _apart(parts)
+        condensed = _phases_of(apart, fabric)
         phases = []
         for place in range(max(map(len, condensed), default=0)):
             weight = max(each[place][0] for each in condensed if place < len(each))
-            phases.append((weight, _apart([each[place % len(each)][1] for each in condensed])))
-        return cls(_apart([part.traffic for part in parts]), tuple(phases), _cautions(parts))
+            together = [each[place % len(each)][1] for each in condensed]
+            phases.append((weight, Traffic.merge(together)))
+        return cls(Traffic.merge([part.traffic for part in apart]), tuple(phases), _cautions(parts))
 
     @classmethod
     def sequence(cls, parts: Sequence[Self], fabric: Fabric) -> Self:
@@ -69,7 +71,13 @@ class Workload:
     def delayed(self, us: float) -> Self:
         return replace(self, traffic=compose.delayed(self.traffic, us)) if us else self
 
-    def condensed(self, fabric: Fabric, phase_us: float = PHASE_US) -> Self:
+    def thinned(self, fabric: Fabric, messages: int, ecmp_seed: int = 0) -> Self:
+        """With about this many messages in each phase, which load the links as all do."""
+        phases = self.phases or ((1.0, self.traffic),)
+        fewer = tuple((w, thinning.thinned(p, fabric, messages, ecmp_seed)) for w, p in phases)
+        return replace(self, phases=fewer)
+
+    def shortened(self, fabric: Fabric, phase_us: float = PHASE_US) -> Self:
         """With one phase: the same messages, their sizes and times scaled to last `phase_us`."""
         _check_phase(phase_us)
         traffic = self.traffic.replace(start_us=self.traffic.start_us - self.traffic.start_us.min())
@@ -87,21 +95,28 @@ def _phases_of(parts: Sequence[Workload], fabric: Fabric) -> list[Phases]:
     """If one part is condensed, all must be, or tuning would not see the others."""
     if not any(part.phases for part in parts):
         return []
-    return [part.phases or part.condensed(fabric).phases for part in parts]
+    return [part.phases or part.shortened(fabric).phases for part in parts]
 
 
 def _cautions(parts: Sequence[Workload]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(caution for part in parts for caution in part.cautions))
 
 
-def _apart(parts: Sequence[Traffic]) -> Traffic:
-    """Side by side. On a shared queue pair, one part's messages would wait for another's."""
-    moved, first = [], 0
-    for part in parts:
-        shared = part.queue_pair != OWN_QUEUE_PAIR
-        moved.append(part.replace(queue_pair=part.queue_pair + first * shared))
-        first += int(part.queue_pair.max()) + 1
-    return Traffic.merge(moved)
+def _apart(parts: Sequence[Workload]) -> list[Workload]:
+    """On a shared queue pair, one part's messages would wait for another's.
+
+    A part's phases move with it, so that they keep its routes.
+    """
+
+    def moved(traffic: Traffic, by: int) -> Traffic:
+        lasts = traffic.queue_pair != OWN_QUEUE_PAIR
+        return traffic.replace(queue_pair=traffic.queue_pair + by * lasts)
+
+    firsts = np.cumsum([0, *(part.traffic.queue_pair.max() + 1 for part in parts)])
+    return [
+        Workload(moved(part.traffic, first), tuple((w, moved(p, first)) for w, p in part.phases))
+        for part, first in zip(parts, firsts, strict=False)
+    ]
 
 
 def _check_phase(phase_us: float) -> None:
