@@ -58,3 +58,15 @@ def test_progress_rises_to_one():
     seen = []
     batch.spread(halvings, powers(4), 1.0, progress=seen.append)
     assert seen == [0.25, 0.5, 0.75, 1]
+
+
+def test_a_batch_too_wide_for_the_memory_is_halved(monkeypatch):
+    block = batch._block
+
+    def cramped(members, *rest, **named):
+        if len(members) > 2:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return block(members, *rest, **named)
+
+    monkeypatch.setattr(batch, "_block", cramped)
+    assert batch.spread(jnp.square, np.arange(5), width=8).tolist() == [0, 1, 4, 9, 16]

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from typing import Annotated
 
 import typer
@@ -24,7 +25,8 @@ def join(text: str | None) -> bool:
     if text is None:
         return True
     import jax
-    from jax.experimental.multihost_utils import sync_global_devices
+
+    from difffabric.engine.batch_processes import all_have, by_first
 
     match = re.fullmatch(r"(\d+)/(\d+)@(\S+:(\d+))", text)
     if match and int(match[1]) < int(match[2]) and 0 < int(match[4]) < 2**16:
@@ -49,13 +51,9 @@ def join(text: str | None) -> bool:
             f"--join {text!r}: write `auto`, or RANK/COUNT@HOST:PORT with ranks from 0, "
             "as in 0/2@node1:7700"
         )
+    # The CPU's transport greets on descriptor 1, so the command's answer takes a copy of it.
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)
+    os.dup2(2, 1)
     # Connect now: later, a process that has waited half a minute for a slower one gives up.
-    # The CPU's transport greets on stdout, which belongs to the command's answer.
-    stdout = os.dup(1)
-    try:
-        os.dup2(2, 1)
-        sync_global_devices("difffabric")
-    finally:
-        os.dup2(stdout, 1)
-        os.close(stdout)
+    all_have(by_first(lambda: b"hello"))
     return jax.process_index() == 0

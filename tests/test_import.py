@@ -1,0 +1,24 @@
+import subprocess
+import sys
+
+IMPORTS = """
+import os, sys
+environment = dict(os.environ)
+import difffabric
+assert "jax" not in sys.modules and dict(os.environ) == environment
+
+import jax
+from jax._src import xla_bridge
+environment, settings = dict(os.environ), dict(jax.config.values)
+for name in difffabric.__all__:
+    getattr(difffabric, name)
+assert {name: jax.config.values[name] for name in settings} == settings
+assert dict(os.environ) == environment
+assert not xla_bridge.backends_are_initialized(), "too late to choose devices or join a job"
+assert not {"matplotlib", "flax"} & set(sys.modules)
+"""
+
+
+def test_importing_changes_no_jax_setting_and_loads_neither_matplotlib_nor_flax():
+    process = subprocess.run([sys.executable, "-c", IMPORTS], capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr

@@ -1,0 +1,61 @@
+"""The public step, driven with no message graph."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from difffabric import Setting
+from difffabric.dcqcn.profiles import Nic
+from difffabric.engine.network import Network, Paths
+from difffabric.engine.state import Orders, init
+from difffabric.engine.step import advance
+from difffabric.fabric import star
+from difffabric.fabric.routing import ecmp_routes
+
+STEP_US = 4.0
+FABRIC = star(2)
+
+
+@jax.jit
+def ping_pong(network, paths, setting, until_us, cancel_tick):
+    """Each message is answered by one of twice its size, until one ends after `until_us`."""
+
+    def turn(carry):
+        state, slot, size, ended_us, count = carry
+        orders = Orders(jnp.arange(2) == slot, size, ended_us - state.tick * STEP_US)
+        state, finished = advance(network, state, orders, until_tick=cancel_tick)
+        ended_us = state.tick * STEP_US + finished.after_us[slot]
+        ended_us = jnp.where(finished.slots[slot], ended_us, jnp.inf)
+        return state, 1 - slot, 2 * size, ended_us, count + finished.slots.sum()
+
+    first = (init(network, paths, setting), 0, 1e5, 0.0, 0)
+    state, _, _, ended_us, count = jax.lax.while_loop(lambda c: c[3] < until_us, turn, first)
+    stop = Orders(jnp.zeros(2, bool), 0.0, cancel=True)
+    after, late = advance(network, state, stop, until_tick=state.tick + 100)
+    return count, ended_us, state.busy, after.busy | late.slots, after.totals.data_bytes.sum()
+
+
+def play(until_us, cancel_tick=10**6):
+    network = Network.of(FABRIC, Nic.named("hpcc-ns3"), STEP_US)
+    routes = ecmp_routes(FABRIC, np.array([0, 1]), np.array([1, 0]), np.zeros(2, int))
+    setting = Setting.preset("hpcc", FABRIC)
+    return ping_pong(network, Paths.of(network, routes), setting, float(until_us), cancel_tick)
+
+
+@pytest.mark.parametrize("until_us", [10, 100, 3000])
+def test_a_ping_pong_decided_at_run_time_takes_its_closed_form_time(until_us):
+    packets = 100 * 2 ** np.arange(20)
+    ends_us = np.cumsum((packets + 1) * 0.083 + 4)
+    turns = int(np.searchsorted(ends_us, until_us)) + 1
+    count, ended_us, busy, _, sent_bytes = play(until_us)
+    assert count == turns and not busy.any()
+    assert ended_us == pytest.approx(ends_us[turns - 1], rel=2e-3, abs=0.1)
+    assert sent_bytes == pytest.approx(1048 * packets[:turns].sum(), rel=1e-4)
+
+
+def test_a_cancelled_message_sends_no_more_and_never_finishes():
+    count, _, busy, busy_or_finished_later, sent_bytes = play(1e6, cancel_tick=250)
+    assert count == 6 and busy.tolist() == [True, False]
+    assert not busy_or_finished_later.any()
+    assert sent_bytes == pytest.approx((1000 - 6 * 4.083) / 0.083 * 1048, rel=5e-3)
