@@ -68,6 +68,7 @@ def test_messages_wait_for_ids_in_any_order(saved):
         ("src,dst,bytes,after\n0,1,5,9", "line 2: after: no message has the id '9'"),
         ("src,dst,bytes,after\n0,1,5,1\n1,0,5,0", "table.csv: .*circle"),
         ("src,dst,bytes,path\n0,1,5,leaf", "line 2: path: 'leaf' is not"),
+        ("id,src,dst,bytes\n1,0,1,5\n2,1,2,5\nTotal,1,3,10", "line 4: .*row of totals"),
         ("id,src,dst,bytes\na,0,1,5\na,1,0,5", "line 3: the id 'a' is empty or taken"),
     ],
 )

@@ -279,3 +279,28 @@ def test_an_example_loads_and_is_as_large_as_its_name_says(name):
     if size := re.search(r"\d+$", name):
         assert len(set(scenario.traffic.src)) == int(size[0])
         assert scenario.phases
+
+
+@pytest.fixture(scope="module")
+def manual(reference):
+    return (reference.parent / "docs" / "scenarios.md").read_text(encoding="utf-8")
+
+
+def test_the_manuals_tables_load(read, manual):
+    files = {"mlxconfig.txt": "RPG_AI_RATE_P1 50\n"}
+    blocks = re.findall(r"```toml\n(.*?)```", manual, re.S)
+    assert blocks
+    for block in blocks:
+        needed = {
+            "[fabric]": '[fabric]\nkind = "gpu-cluster"\nservers = 8\n',
+            "[[traffic]]": INCAST,
+        }
+        rest = "".join(text for table, text in needed.items() if table not in block)
+        assert read(block + rest, **files).traffic.bytes.sum() > 0
+
+
+def test_the_manual_names_every_kind_and_key(manual):
+    kinds = scenario_fabric.KINDS | scenario_traffic.KINDS | scenario_traffic.FILES
+    tables = [*kinds.values(), scenario_fabric.NicNumbers]
+    keys = {field.alias or name for each in tables for name, field in each.model_fields.items()}
+    assert [key for key in (*kinds, *keys) if not re.search(rf"[`.]{key}[`\]]", manual)] == []

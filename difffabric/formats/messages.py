@@ -77,6 +77,9 @@ def _ids(table: pd.DataFrame) -> list[str]:
     if (bad := ids.duplicated() | (ids == "")).any():
         with at(table.attrs["path"], table.index[int(bad.argmax())]):
             raise InputError(f"the id {ids[bad].iloc[0]!r} is empty or taken; give each its own")
+    if re.fullmatch(r"(grand )?totals?:?|sum:?", ids.iloc[-1], re.I):
+        with at(table.attrs["path"], table.index[-1]):
+            raise InputError("this looks like a row of totals; remove it, or give it another id")
     return ids.tolist()
 
 
