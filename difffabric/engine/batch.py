@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from difffabric.engine.batch_processes import gathered, hand, is_key
+from difffabric.engine.batch_packing import Packed, is_key
+from difffabric.engine.batch_processes import gathered, hand
 
 Tree = Any
 _WIDEST = 1024  # members that an accelerator takes at once, unless told otherwise
@@ -36,16 +37,15 @@ def spread(
     """
     if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((members, shared))):
         return jax.lax.map(lambda one: function(one, *shared, **static), members, batch_size=width)
-    members = jax.tree.map(_on_host, members)
-    count = _count(members)
+    packed = Packed.of(members, np)
     program = partial(_block, function=function, static=tuple(static.items()))
-    mine = _locally(program, take(members, hand(count)), shared, width, progress)
-    return jax.tree.map(lambda leaf: gathered(leaf, count), mine)
+    mine = _locally(program, take(packed, hand(len(packed))), shared, width, progress)
+    return jax.tree.map(lambda leaf: gathered(leaf, len(packed)), mine).unpacked()
 
 
 def stack(trees: Sequence[Tree]) -> Tree:
     """Pytrees of one shape, as one with a leading axis."""
-    return jax.tree.map(lambda *leaves: _joined([_on_host(x)[None] for x in leaves]), *trees)
+    return jax.tree.map(_stacked, *trees)
 
 
 def take(members: Tree, index: Any) -> Tree:
@@ -63,38 +63,40 @@ def lanes() -> list[Any]:
 
 
 @partial(jax.jit, static_argnames=("function", "static"))
-def _block(members: Tree, shared: Tree, function: Callable[..., Tree], static: Any) -> Tree:
+def _block(members: Packed, shared: Tree, function: Callable[..., Tree], static: Any) -> Packed:
     def call(member: Tree) -> Tree:
         return function(member, *shared, **dict(static))
 
-    if _count(members) > 1:
-        return jax.vmap(call)(members)
-    return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), call(take(members, 0)))
+    if len(members) > 1:
+        return Packed.of(jax.vmap(call)(members.unpacked()), jnp)
+    answer = call(take(members.unpacked(), 0))
+    return Packed.of(jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), answer), jnp)
 
 
 def _locally(
-    program: Callable[[Tree, Tree], Tree],
-    members: Tree,
+    program: Callable[[Packed, Tree], Packed],
+    members: Packed,
     shared: Tree,
     width: int | None,
     progress: Callable[[float], None] | None,
-) -> Tree:
-    count, devices, x64 = _count(members), lanes(), jax.config.jax_enable_x64
+) -> Packed:
+    count, devices, x64 = len(members), lanes(), jax.config.jax_enable_x64
     if devices[0].platform == "cpu":
         width = width or 1
     else:  # a power of two, so that few batch sizes compile
         width = min(width or _WIDEST, 1 << ((count - 1) // len(devices)).bit_length())
-    blocks = np.minimum(np.arange(count + -count % width), count - 1).reshape(-1, width)
+    padded = take(members, np.arange(count + -count % width).clip(max=count - 1))
+    blocks = [take(padded, slice(first, first + width)) for first in range(0, count, width)]
     copies = {device: jax.device_put(shared, device) for device in set(devices[: len(blocks)])}
     free: SimpleQueue[Any] = SimpleQueue()
     for device in devices[: len(blocks)]:
         free.put(device)
 
-    def run(block: np.ndarray) -> Tree:
+    def run(block: Packed) -> Packed:
         device = free.get()
         try:
             with jax.enable_x64(x64), jax.default_device(device):  # both hold for one thread only
-                return jax.tree.map(_on_host, program(take(members, block), copies[device]))
+                return jax.tree.map(np.asarray, program(block, copies[device]))
         finally:
             free.put(device)
 
@@ -111,20 +113,14 @@ def _locally(
         pool.shutdown(cancel_futures=True)
     if len(answers) < len(blocks):  # that many at once do not fit the device's memory
         return _locally(program, members, shared, width // 2, progress)
-    return jax.tree.map(lambda *parts: _joined(parts)[:count], *answers)
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *answers)
 
 
-def _count(members: Tree) -> int:
-    return len(jax.tree.leaves(members)[0])
-
-
-def _on_host(leaf: Any) -> Any:
-    """NumPy slices and joins without compiling anything; random keys have no NumPy form."""
-    if isinstance(leaf, Tracer):
-        return leaf
-    return leaf.block_until_ready() if is_key(leaf) else np.asarray(leaf)
-
-
-def _joined(parts: Sequence[Any]) -> Any:
-    on_host = all(isinstance(part, np.ndarray) for part in parts)
-    return np.concatenate(parts) if on_host else jnp.concatenate(parts)
+def _stacked(*leaves: Any) -> Any:
+    """In NumPy where it can be, which compiles nothing."""
+    if is_key(leaves[0]):
+        return jnp.stack(leaves)
+    try:
+        return np.array(leaves)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.stack(leaves)

@@ -1,7 +1,6 @@
 """What the processes of a `jax.distributed` job tell each other. Alone, a process just goes on."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -19,13 +18,10 @@ def hand(count: int) -> np.ndarray:
     return np.arange(jax.process_index(), count + -count % processes, processes) % count
 
 
-def gathered(leaf: Any, count: int) -> Any:
+def gathered(leaf: np.ndarray, count: int) -> np.ndarray:
     """Every process's answers for its `hand`, in the members' order."""
     if jax.process_count() == 1:
         return leaf
-    if is_key(leaf):
-        data = gathered(np.asarray(jax.random.key_data(leaf)), count)
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
     hands = process_allgather(leaf)
     return hands.swapaxes(0, 1).reshape(len(hands) * len(leaf), *leaf.shape[1:])[:count]
 
@@ -55,7 +51,3 @@ def all_have(value: bytes) -> bool:
     """Whether every process gave the same value, of one length."""
     mine = np.frombuffer(value, np.uint8)
     return jax.process_count() == 1 or bool((process_allgather(mine) == mine).all())
-
-
-def is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
