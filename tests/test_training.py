@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from difffabric import Scenario, simulate
+from difffabric import Scenario, Traffic, simulate
 from difffabric.errors import InputError
 from difffabric.fabric import gpu_cluster, star
 from difffabric.traffic import TrainingJob, Workload, iterations
@@ -121,6 +121,15 @@ def test_jobs_that_share_a_fabric_meet_in_every_phase_and_are_reported_apart():
     assert all(set(zip(p.src, p.queue_pair, strict=True)) <= in_whole for _, p in both.phases)
     alone = report(first.traffic, 100) + 2 * report(second.traffic, 100)
     assert report(both.traffic, 100) == [pytest.approx(row) for row in alone]
+
+
+def test_long_traffic_beside_a_job_counts_once_and_swamps_no_other_phase():
+    fabric = star(8)
+    work = job(tensor_parallel=2).on(fabric, 4)
+    both = Workload.merge([work, Workload(Traffic.of(4, 5, 100e6))], fabric)
+    spent_us = [weight * wire_us(phase, fabric) for weight, phase in both.phases]
+    weight, second = work.phases[1]
+    assert spent_us == pytest.approx([8000, weight * wire_us(second, fabric)])
 
 
 def test_a_simulated_iteration_exposes_its_rings_time_on_the_wire():

@@ -28,6 +28,7 @@ _SKIPPED = ("NONE", "BROADCAST")  # SimAI sends nothing for a broadcast
 class _Pass(NamedTuple):
     compute_us: float
     collective: tuple[str, str, float] | None  # its kind, communicator and bytes
+    overlaps: bool
 
 
 class _Layer(NamedTuple):
@@ -58,15 +59,14 @@ def read_workload(
         groups = communicators(ids, tensor, expert=expert)
         recorder = Recorder(Placement(fabric, groups, **nccl))
         timeline = Timeline(recorder)
-        passes = [(layer.forward, timeline.run) for layer in layers]
+        passes = [layer.forward for layer in layers]
         for layer in reversed(layers):
-            passes.append((layer.input_gradient, timeline.run))
-            passes.append((layer.weight_gradient, timeline.launch))  # type: ignore[arg-type]
-        for (compute_us, collective), start in passes:
+            passes += [layer.input_gradient, layer.weight_gradient]
+        for compute_us, collective, overlaps in passes:
             timeline.compute(compute_us)
             if collective:
-                start(exchange(*collective))
-        timeline.finish()
+                (timeline.launch if overlaps else timeline.run)(exchange(*collective))
+        timeline.finish()  # the update waits for every gradient
         timeline.compute(max(layer.update_us for layer in layers))
         workload = recorder.workload(name, timeline.finish(), phase_us)
     cautions = tuple(f"{Path(path).name} {each}" for each in _departures(header, ids.size))
@@ -128,11 +128,12 @@ def _pass(fields: list[str], of_weights: bool) -> _Pass:
     compute_ns, collective, bytes = fields
     compute_us, size = _amount(compute_ns) / 1000, _amount(bytes)
     if collective.upper() in _SKIPPED:
-        return _Pass(compute_us, None)
+        return _Pass(compute_us, None, of_weights)
     if collective.upper() not in _COLLECTIVES:
         raise unknown("collective", collective, [*_SKIPPED, *_COLLECTIVES])
     kind, group = _COLLECTIVES[collective.upper()]
-    return _Pass(compute_us, (kind, "data" if of_weights and group == "tensor" else group, size))
+    group = "data" if of_weights and group == "tensor" else group
+    return _Pass(compute_us, (kind, group, size), of_weights)
 
 
 def _amount(text: str) -> float:

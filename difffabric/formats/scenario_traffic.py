@@ -159,7 +159,7 @@ class _Collective(_Source):
     def ranks(self, fabric: Fabric) -> Any:
         if self.groups and self.hosts:
             raise InputError("give `hosts` or `groups`, not both")
-        return [hosts_on(fabric, each) for each in self.groups or [self.hosts]]  # type: ignore[list-item]
+        return self.groups or [hosts_on(fabric, self.hosts)]
 
 
 class _AllGather(_Collective):

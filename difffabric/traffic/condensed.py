@@ -39,18 +39,13 @@ class Workload:
     def merge(cls, parts: Sequence[Self], fabric: Fabric) -> Self:
         """Traffics that share a fabric, each on queue pairs of its own.
 
-        Their phases meet, heaviest with heaviest, which is the worst case. A part with fewer
-        phases than another runs its own again beside the rest.
+        Their phases meet, heaviest with heaviest, which is the worst case.
         """
         if len(parts) == 1:
             return parts[0]
         apart = _apart(parts)
         condensed = _phases_of(apart, fabric)
-        phases = []
-        for place in range(max(map(len, condensed), default=0)):
-            weight = max(each[place][0] for each in condensed if place < len(each))
-            together = [each[place % len(each)][1] for each in condensed]
-            phases.append((weight, Traffic.merge(together)))
+        phases = [_met(condensed, i, fabric) for i in range(max(map(len, condensed), default=0))]
         return cls(Traffic.merge([part.traffic for part in apart]), tuple(phases), _cautions(parts))
 
     @classmethod
@@ -96,6 +91,15 @@ def _phases_of(parts: Sequence[Workload], fabric: Fabric) -> list[Phases]:
     if not any(part.phases for part in parts):
         return []
     return [part.phases or part.shortened(fabric).phases for part in parts]
+
+
+def _met(condensed: Sequence[Phases], place: int, fabric: Fabric) -> tuple[float, Traffic]:
+    """Each part's phase at this place. A part that has run out lends its first, cut to fit."""
+    weights, own = zip(*(each[place] for each in condensed if place < len(each)), strict=True)
+    lengths_us = np.array([max(least_time_us(each, fabric), 1e-3) for each in own])
+    lent = [Workload(each[0][1]) for each in condensed if place >= len(each)]
+    beside = [each.shortened(fabric, lengths_us.max()).phases[0][1] for each in lent]
+    return float(max(lengths_us * weights) / lengths_us.max()), Traffic.merge([*own, *beside])
 
 
 def _cautions(parts: Sequence[Workload]) -> tuple[str, ...]:
