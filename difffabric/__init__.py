@@ -13,9 +13,11 @@ if TYPE_CHECKING:
     from difffabric.errors import InputError
     from difffabric.fabric.topology import Fabric
     from difffabric.formats.loading import load
+    from difffabric.formats.sync_file import load_job
     from difffabric.report.accuracy import validate
     from difffabric.scenario import Scenario
     from difffabric.traffic.graph import Traffic
+    from difffabric.tuning.tuner import tune
 
 _HOMES = {
     "Fabric": "fabric.topology",
@@ -24,8 +26,10 @@ _HOMES = {
     "Setting": "dcqcn.setting",
     "Traffic": "traffic.graph",
     "load": "formats.loading",
+    "load_job": "formats.sync_file",
     "simulate": "engine.simulate",
     "sweep": "engine.sweep",
+    "tune": "tuning.tuner",
     "validate": "report.accuracy",
 }
 _PACKAGES = ("engine", "fabric", "sync", "traffic", "tuning")
@@ -37,8 +41,10 @@ __all__ = [
     "Setting",
     "Traffic",
     "load",
+    "load_job",
     "simulate",
     "sweep",
+    "tune",
     "validate",
 ]
 

@@ -1,0 +1,111 @@
+"""`difffabric verify`: a setting in the user's own ns-3, beside our forecast."""
+
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from difffabric.cli import shared
+from difffabric.files import claim, write_csv, write_text
+
+if TYPE_CHECKING:
+    from difffabric.scenario import Scenario
+
+VERSION = 1
+
+
+def command(
+    source: shared.Input,
+    ns3: Annotated[
+        Path, typer.Option("--ns3", metavar="BINARY", help="HPCC's build/scratch/third.")
+    ],
+    setting: shared.SettingOption = None,
+    seed: shared.Seed = 0,
+    time_limit: Annotated[
+        str, typer.Option(metavar="TIME", help="When to stop ns-3, by the wall clock.")
+    ] = "600 s",
+    topology: shared.TopologyOption = None,
+    traffic: shared.TrafficOption = None,
+    as_dcqcn: shared.AsDcqcn = False,
+    out: shared.Out = None,
+    force: shared.Force = False,
+    json: shared.Json = False,
+) -> None:
+    """Run a setting in your build of HPCC's ns-3, and set the result beside our forecast.
+
+    --out keeps ns-3's files, and each message's two finish times.
+    """
+    import numpy as np
+
+    from difffabric import units
+    from difffabric.engine.results import SCALARS
+    from difffabric.engine.simulate import simulate
+    from difffabric.formats import ns3_run
+
+    names = ("summary.json", "messages.csv", *ns3_run.FILES, *ns3_run.OUTPUTS)
+    claim([out / name for name in names] if out else [], force)
+    limit_s = units.time_us(time_limit, "s") / 1e6
+    scenario, notes = _as_in_ns3(shared.load_input(source, topology, traffic, as_dcqcn, setting))
+    ns3_run.check(scenario, ns3)
+    with shared.progress("Forecasting") as update, tempfile.TemporaryDirectory() as scratch:
+        ours = simulate(scenario, seed=seed)
+        update(0.5, "Running ns-3")
+        folder, expected_us = out or Path(scratch), float(ours.elapsed_us)
+        theirs = ns3_run.run_ns3(
+            scenario, scenario.setting, ns3, folder, expected_us, seed=seed, limit_s=limit_s
+        )
+
+    messages = ours.messages().assign(ns3_finish_us=theirs.finish_us)
+    wired = messages[messages["src"] != messages["dst"]]
+    errors = (wired["finish_us"] - wired["ns3_finish_us"]).abs()
+    errors /= wired["ns3_finish_us"] - wired["start_us"]
+    summary: dict[str, Any] = {
+        "format_version": VERSION,
+        "scenario": scenario.name,
+        "seed": seed,
+        "setting": scenario.setting,
+        "forecast": ours.summary(),
+        "ns3": theirs.summary(),
+        "message_error_median": errors.median(),
+        "message_error_p90": errors.quantile(0.9),
+        "notes": notes,
+    }
+    if out:
+        write_text(out / "summary.json", shared.json_text(summary), force)
+        write_csv(out / "messages.csv", messages.round(3), force)
+    if json:
+        shared.emit(summary | {"finish_us": ours.finish_us, "ns3_finish_us": theirs.finish_us})
+    else:
+        rows = [_row(name, summary["forecast"][name], summary["ns3"][name]) for name in SCALARS]
+        shared.show_table(rows, scenario.name)
+        if np.isfinite(summary["message_error_p90"]):
+            shared.show(
+                f"\nA message's time is off by {summary['message_error_median']:.1%} at the "
+                f"median, and by {summary['message_error_p90']:.1%} at the 90th percentile."
+            )
+        shared.show("\n".join(["Each is one run with random marks; --seed varies them.", *notes]))
+    shared.fail_unless_finished(theirs)
+    shared.fail_unless_finished(ours)
+
+
+def _as_in_ns3(scenario: "Scenario") -> tuple["Scenario", list[str]]:
+    """The forecast is of what ns-3 will run. The notes say where that is not the scenario."""
+    nic, notes = scenario.nic, []
+    like = nic.named("hpcc-ns3").replace(
+        payload_bytes=nic.payload_bytes,
+        acks_pass_pause=nic.acks_pass_pause,
+        window_per_pair=nic.window_per_pair,
+        window_scales=nic.window_scales,
+    )
+    if like != nic:
+        notes.append(f"Both ran with ns-3's NIC, not with the scenario's {nic.name} profile.")
+    if len(scenario.fabric.uplinks) and (scenario.traffic.has_paths or scenario.ecmp_seed):
+        notes.append("ns-3 hashes its own ECMP paths, which may differ from the forecast's.")
+    return scenario.replace(nic=like), notes
+
+
+def _row(name: str, forecast: float, measured: float) -> dict[str, Any]:
+    known = 0 < measured < float("inf") and forecast < float("inf")
+    error = f"{forecast / measured - 1:+.1%}" if known else ""
+    return {"figure": name, "forecast": forecast, "ns-3": measured, "error": error}

@@ -1,0 +1,108 @@
+"""The report of `tune --out`: one HTML file that needs no other, and runs no script."""
+
+import warnings
+from base64 import b64encode
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import jinja2
+import pandas as pd
+from markupsafe import Markup
+from matplotlib.figure import Figure
+
+from difffabric.dcqcn.setting import Setting
+from difffabric.engine.results import Result
+from difffabric.engine.simulate import simulate
+from difffabric.errors import InputError, InputWarning
+from difffabric.formats import exports
+from difffabric.formats.settings import setting_text
+from difffabric.report import plots, tables, tuning
+from difffabric.report.canvas import png
+from difffabric.report.notebook import table_html
+from difffabric.scenario import Scenario
+from difffabric.tuning.tuned import Tuned
+
+VERSION = 1
+_HOTTEST = 8
+
+
+class _Runs(NamedTuple):
+    """Recorded runs of one scenario; of a training job, of one phase."""
+
+    scenario: Scenario
+    phase: str
+    results: dict[str, Result]
+
+
+class _Commands(NamedTuple):
+    to: str
+    export: exports.Export | None
+    notes: list[str]
+
+
+def tuning_page(tuned: Tuned) -> str:
+    """The verdict, its evidence, and the commands. This records one more run of each setting."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("difffabric.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"table": lambda rows: Markup(table_html(rows)), "image": _image}
+    first, setting = tuned.scenarios[0], None if tuned.keep else tuned.setting
+    return environment.get_template("page.html").render(
+        format_version=VERSION,
+        version=version("difffabric"),
+        tuned=tuned,
+        tables=tuning.tables(tuned),
+        curve=tuning.plot_curve(tuned) if len(tuned.history) else None,
+        runs=[_runs(each, setting) for each in tuned.scenarios],
+        commands=[_commands(first, setting, to) for to in exports.FORMATS] if setting else [],
+        setting_text=setting_text(tuned.setting),
+        facts=tables.facts,
+        hottest=_hottest,
+        plot_runs=plots.plot_runs,
+    )
+
+
+def _image(figure: Figure) -> str:
+    return "data:image/png;base64," + b64encode(png(figure, dpi=130)).decode()
+
+
+def _runs(scenario: Scenario, setting: Setting | None) -> _Runs:
+    """An iteration is too long to show its queues, so its heaviest congested phase stands in."""
+    phases = (scenario.replace(traffic=traffic) for _, traffic in scenario.phases)
+    shown = next((each for each in phases if _is_congested(simulate(each))), scenario)
+    kinds = dict.fromkeys(each.kind for each in shown.traffic.collectives)
+    phase = "" if shown is scenario else ", ".join(kinds) or "point-to-point messages"
+    settings = {"before": None, "after": setting} if setting else {"": None}
+    results = {name: simulate(shown, each, record=True) for name, each in settings.items()}
+    return _Runs(scenario, phase, results)
+
+
+def _is_congested(result: Result) -> bool:
+    return bool(result.marked_packets > 0 or result.paused_us > 0)
+
+
+def _hottest(results: dict[str, Result]) -> pd.DataFrame:
+    """The ports that were hottest in any run, with each run's figures side by side."""
+    hot = pd.concat([tables.hottest_ports(each, _HOTTEST) for each in results.values()])
+    table: Any = hot[["port", "gbps"]].drop_duplicates().head(2 * _HOTTEST)
+    ports = {name: each.ports() for name, each in results.items()}
+    for column in ("mean_kb", "peak_kb", "paused_us"):
+        for name, each in ports.items():
+            table[f"{column} {name}".strip()] = each[column].round(1)
+    return table
+
+
+def _commands(scenario: Scenario, setting: Setting, to: str) -> _Commands:
+    """What a format cannot hold is said on the page, beside its commands."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", InputWarning)
+        try:
+            export = exports.export(scenario, setting, to)
+        except InputError as error:
+            return _Commands(to, None, [str(error)])
+    notes = (str(each.message) for each in caught if each.category is InputWarning)
+    return _Commands(to, export, list(dict.fromkeys(notes)))

@@ -1,0 +1,150 @@
+"""A tuning's tables and plots."""
+
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from difffabric.report import tables as shared
+from difffabric.traffic import iterations
+from difffabric.tuning.objectives import FIGURES
+from difffabric.tuning.tuned import Tuned
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_COLLECTIVES = 8
+
+
+def tables(tuned: Tuned) -> dict[str, pd.DataFrame]:
+    """By title, ready to show; those with nothing in them are left out."""
+    condensed = ", on the condensed phases" if any(s.phases for s in tuned.scenarios) else ""
+    whose = "the best setting found" if tuned.keep else "the change"
+    found = {
+        "Changed knobs": _changes(tuned),
+        f"Before and after{condensed}": _figures(tuned),
+        "Training iterations": training(tuned),
+        "Bus bandwidth, GB/s": _longest_collectives(tuned),
+        f"Gain of {whose}, by condition": _percent(tuned.conditions, "gain", "low", "high"),
+        "Beside other settings, as given": _rivals(tuned),
+        "What the rest is due to": _percent(tuned.what_if, "saved"),
+    }
+    alone = ["scenario"] * (len(tuned.scenarios) == 1)
+    return {k: v.drop(columns=alone, errors="ignore") for k, v in found.items() if len(v)}
+
+
+def training(tuned: Tuned) -> pd.DataFrame:
+    """Each job's whole iteration, and the communication that computation does not hide."""
+    return pd.DataFrame(
+        {"scenario": scenario.name, "job": old["job"], "figure": figure}
+        | {"before": old[figure], "after": new[figure]}
+        for scenario, *runs in zip(tuned.scenarios, tuned.before, tuned.after, strict=True)
+        for old, new in zip(*(iterations(scenario.traffic, r.finish_us) for r in runs), strict=True)
+        for figure in ("iteration_us", "exposed_us", "exposed_network_us")
+    )
+
+
+def collectives(tuned: Tuned) -> pd.DataFrame:
+    """Bus bandwidth in GB/s, before and after."""
+    found = [
+        old.rename(columns={"busbw_gbytes_s": "before"}).assign(
+            after=shared.collectives(after)["busbw_gbytes_s"], scenario=scenario.name
+        )
+        for scenario, before, after in zip(tuned.scenarios, tuned.before, tuned.after, strict=True)
+        if len(old := shared.collectives(before))
+    ]
+    return pd.concat(found, ignore_index=True) if found else pd.DataFrame()
+
+
+def _longest_collectives(tuned: Tuned) -> pd.DataFrame:
+    if not len(table := collectives(tuned)):
+        return table
+    table = table[table["bytes"] > 0].astype({"bytes": int})
+    longest = (table["time_us"] * table["count"]).nlargest(_MOST_COLLECTIVES).index.sort_values()
+    return table.loc[longest, ["scenario", "name", "ranks", "bytes", "count", "before", "after"]]
+
+
+def _changes(tuned: Tuned) -> pd.DataFrame:
+    before, after = map(shared.knob_values, (tuned.scenarios[0].setting, tuned.setting))
+    return pd.DataFrame(
+        {
+            "knob": row["knob"],
+            "before": before.get(row["knob"], row["before"]),
+            "after": after[row["knob"]],
+            "if put back": _share(row["put_back"], "+"),
+            "slope today": round(row["slope"], 3) + 0.0,
+            "meaning": shared.about_knob(row["knob"])["meaning"],
+        }
+        for row in tuned.changes.to_dict("records")
+    )
+
+
+def _figures(tuned: Tuned) -> pd.DataFrame:
+    table = tuned.figures
+    if tuned.keep:
+        return table.drop(columns="after").rename(columns={"before": "today"})
+    floor = table["figure"].map(lambda name: FIGURES[name].floor if name in FIGURES else 0)
+    change = (table["after"] / table["before"] - 1).where(table["before"] > floor)
+    return table.assign(change=[_share(each, "+") for each in change])
+
+
+def _rivals(tuned: Tuned) -> pd.DataFrame:
+    if not len(table := tuned.rivals):
+        return table
+    notes = np.select(
+        [~table["finished"], ~table["within_limits"]], ["cut off", "breaks a limit"], ""
+    )
+    table = table.drop(columns=["finished", "within_limits"]).assign(note=notes)
+    return _percent(table.sort_values("gain", ascending=False, kind="stable"), "gain")
+
+
+def _percent(table: pd.DataFrame, *columns: str) -> pd.DataFrame:
+    return table.assign(**{column: [*map(_share, table[column])] for column in columns})
+
+
+def _share(value: Any, sign: str = "") -> str:
+    return f"{round(value, 3) + 0.0:{sign}.1%}" if np.isfinite(value) else ""
+
+
+def tuned_html(tuned: Tuned) -> str:
+    from difffabric.report.notebook import table_html
+
+    lines = "".join(f"<li>{escape(each)}</li>" for each in (*tuned.reasons, *tuned.cautions))
+    shown = (table_html(table, title) for title, table in tables(tuned).items())
+    return f"<p><b>{escape(tuned.verdict)}</b></p><ul>{lines}</ul>{''.join(shown)}"
+
+
+def plot_curve(tuned: Tuned) -> "Figure":
+    """Every candidate's score, and the best so far."""
+    from difffabric.report.canvas import BEFORE, COLOURS, FAINT, canvas, label
+
+    figure, (axes,) = canvas(panel_inches=(7.0, 3.2))
+    history = tuned.history
+    colours = (FAINT, COLOURS[2], COLOURS[0])
+    for (stage, rows), colour in zip(history.groupby("stage", sort=False), colours, strict=False):
+        axes.plot(rows.index + 1, rows["loss"], ".", color=colour, markersize=4, label=stage)
+    axes.step(history.index + 1, history["loss"].cummin(), "k", where="post", label="best so far")
+    axes.axhline(1, color=BEFORE, linestyle="--", linewidth=1, label="current setting")
+    axes.set_ylim(0.95 * min(history["loss"].min(), 1), 1.25)
+    label(axes, "The search", "candidates scored", "objective over today's, with penalties")
+    return figure
+
+
+def plot_front(front: pd.DataFrame) -> "Figure":
+    """Completion time against queueing delay, from the table that `tuning.front` gives."""
+    from difffabric.report.canvas import AFTER, BEFORE, FAINT, canvas, label
+
+    figure, (axes,) = canvas(panel_inches=(7.0, 3.8))
+    x, y = "queue_delay_us", "completion_us"
+    best, named = front[front["on_front"]], front[front["name"] != ""]
+    axes.plot(front[x], front[y], ".", color=FAINT, markersize=4, label="tried")
+    axes.plot(best[x], best[y], "o-", color=AFTER, markersize=4, label="front")
+    axes.plot(named[x], named[y], "s", color=BEFORE, markersize=4, label="current and presets")
+    for name, at_x, at_y in named[["name", x, y]].drop_duplicates([x, y]).itertuples(index=False):
+        axes.annotate(name, (at_x, at_y), (4, 3), textcoords="offset points", fontsize=8)
+    axes.set_xscale("symlog", linthresh=1)
+    axes.set_xlim(left=0.8 * front[x].min())
+    axes.set_ylim(0.97 * best[y].min(), 1.8 * best[y].min())
+    label(axes, "Completion time against queueing", "queueing delay, us", "completion, us")
+    return figure

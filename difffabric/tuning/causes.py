@@ -1,0 +1,102 @@
+"""What DCQCN cannot mend: the bandwidth bound, and runs with one other trouble taken away."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from difffabric.engine.model import Model, build, route
+from difffabric.engine.network import to_device
+from difffabric.fabric.routing import NO_PORT, Routes
+from difffabric.scenario import Scenario
+from difffabric.traffic.graph import NONE
+
+_ROUTE_DRAWS = 8
+_MOST_BALANCED = 200_000  # messages
+
+
+def bound_us(scenario: Scenario, ideal_us: ArrayLike) -> float:
+    """No setting finishes sooner on these routes: not before the longest chain of messages, each
+    alone on the fabric, nor before a port has carried all that is released from some time on.
+    """
+    traffic, model = scenario.traffic, build(scenario)
+    network, ideal_us = model.network, np.asarray(ideal_us, float)
+    release_us = traffic.earliest_start_us(ideal_us)
+    latest_first = np.argsort(-release_us, kind="stable")
+    ports = np.asarray(model.routes.data)[latest_first]
+    message, hop = np.nonzero(ports != NO_PORT)
+    port, message = ports[message, hop], latest_first[message]
+    best_share = np.asarray(network.capacity_share).max(axis=0).clip(1e-9)
+    speed = np.asarray(network.speed) * scenario.nic.efficiency * best_share
+    packets = np.ceil(traffic.bytes / scenario.nic.payload_bytes)
+    work_us = (traffic.bytes + packets * scenario.nic.header_bytes)[message] / speed[port]
+    port_us = release_us[message] + pd.Series(work_us).groupby(port).cumsum().to_numpy()
+    return float(max((release_us + ideal_us).max(), port_us.max(initial=0)))
+
+
+def _without_collisions(scenario: Scenario, pool_scale: int) -> Model | None:
+    """Each connection takes, of several ECMP draws, the route that is least loaded so far."""
+    traffic, model = scenario.traffic, build(scenario, pool_scale=pool_scale)
+    if not len(scenario.fabric.uplinks) or len(traffic) > _MOST_BALANCED:
+        return None
+    free = traffic.replace(path=traffic.path[:, :0], ack_path=traffic.ack_path[:, :0])
+    drawn = [route(scenario.replace(traffic=free, ecmp_seed=n + 1)) for n in range(_ROUTE_DRAWS)]
+    if all((each.data == drawn[0].data).all() for each in drawn):
+        return None
+    data, ack = (np.stack(each, axis=1) for each in zip(*drawn, strict=True))
+    keys = np.column_stack([traffic.src, traffic.dst, traffic.queue_pair])
+    pairs = np.unique(keys, axis=0, return_inverse=True)[1]
+    connection = pairs if scenario.nic.connectx else np.arange(len(traffic))
+    size = np.bincount(connection, traffic.bytes)
+    per_byte = np.append(1 / scenario.fabric.port_gbps, 0)
+    load, choice = np.zeros(len(per_byte)), np.full(len(size), NONE)
+    for message in np.argsort(traffic.earliest_start_us(traffic.bytes), kind="stable").tolist():
+        if choice[mine := connection[message]] == NONE:
+            choice[mine] = (load[data[message]] ** 2).sum(axis=1).argmin()
+            ports = data[message, choice[mine]]
+            load[ports] += size[mine] * per_byte[ports]
+    routes = np.full((2, *model.routes.data.shape), NO_PORT, np.int32)
+    chosen = np.arange(len(traffic)), choice[connection]
+    routes[:, :-1, : data.shape[2]] = data[chosen], ack[chosen]
+    return model._replace(routes=Routes(*routes))
+
+
+def _without_slow_links(scenario: Scenario, pool_scale: int) -> Model | None:
+    """No link is degraded, or slower than most of those between the same two tiers."""
+    fabric = scenario.fabric
+    ends = [*np.sort(fabric.tier[fabric.ends]).T, fabric.kind[fabric.ends].max(axis=1)]
+    usual = pd.Series(fabric.gbps).groupby(ends).transform(lambda gbps: gbps.mode().max())
+    if (fabric.gbps >= usual).all() and all(change.share == 1 for change in fabric.schedule):
+        return None
+    schedule = tuple(replace(change, share=1.0) for change in fabric.schedule)
+    mended = fabric.replace(gbps=np.maximum(fabric.gbps, usual.to_numpy()), schedule=schedule)
+    if scenario.setting.groups and scenario.setting.by == "speed":
+        scenario = scenario.replace(setting=scenario.nic.preset)  # which no model holds
+    return build(scenario.replace(fabric=mended), pool_scale=pool_scale)
+
+
+def _with_more_buffer(scenario: Scenario, pool_scale: int) -> Model | None:
+    model = build(scenario, pool_scale=pool_scale)
+    buffer_bytes = 4 * np.asarray(model.network.buffer_bytes)
+    return model._replace(network=model.network.replace(buffer_bytes=buffer_bytes))
+
+
+def _without_skew(scenario: Scenario, pool_scale: int) -> Model | None:
+    """The messages of a collective, or all that are in none, share its bytes equally."""
+    traffic, model = scenario.traffic, build(scenario, pool_scale=pool_scale)
+    groups = [traffic.collective, traffic.src == traffic.dst]
+    even = pd.Series(traffic.bytes).groupby(groups).transform("mean").to_numpy()
+    if np.allclose(even, traffic.bytes, rtol=0.05):
+        return None
+    return model._replace(schedule=replace(model.schedule, bytes=to_device(np.append(even, 0))))
+
+
+# Each gives None where the scenario has no such trouble.
+WHAT_IF: dict[str, Callable[[Scenario, int], Model | None]] = {
+    "no ECMP collisions": _without_collisions,
+    "no slow links": _without_slow_links,
+    "four times the buffer": _with_more_buffer,
+    "no skew in the traffic": _without_skew,
+}

@@ -1,0 +1,56 @@
+"""The final choice. A search's best score is partly luck, so the finalists meet on new draws."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from difffabric.dcqcn.setting import Setting
+from difffabric.tuning.scores import Scores
+from difffabric.tuning.search import Search, distinct
+
+_MARGIN = 1.0  # standard errors by which a finalist must keep its limits, to keep them again
+_TRIALS = 3  # finalists that may take the last test, if those before them break a limit
+
+
+class Trial(NamedTuple):
+    """The current setting (0) and a finalist (1), on draws that nothing was chosen on."""
+
+    setting: Setting
+    scores: Scores
+
+
+def finalists(search: Search) -> list[Setting]:
+    """The optimizer's own last answers, the best of each stage, and the best scores."""
+    count = search.effort.finalists
+    stages = dict.fromkeys(each.stage for each in reversed(search.tried))
+    leaders = [search.best(1, stage)[0].setting for stage in stages]
+    nominees = search.nominees[::-2][: max(count // 3, 1)]
+    lucky = [each.setting for each in search.best(4 * count)]
+    return distinct([*nominees, *leaders, *lucky])[: max(count, len(leaders) + 1)]
+
+
+def ranked(search: Search) -> list[Setting]:
+    """The finalists, best first. The better third meet again, on more draws."""
+    judge, settings = search.judge, finalists(search)
+    while True:
+        search.announce("final choice")
+        count = max(search.effort.final_runs // len(settings), 2)
+        everywhere = judge.summary == "worst" or count >= len(judge.conditions)
+        scores = judge.score(settings, judge.survey(count) if everywhere else judge.draws(count))
+        order = np.argsort(scores.change + 10 * scores.fault(_MARGIN), kind="stable")
+        settings = [settings[index] for index in order]
+        if len(settings) < search.effort.finalists or len(settings) <= _TRIALS + 1:
+            return settings
+        settings = settings[: max(len(settings) // 3, _TRIALS)]
+
+
+def put_to_test(search: Search, settings: list[Setting]) -> Trial:
+    """The first finalist that keeps every limit on unseen draws; if none does, the first."""
+    trials = []
+    for setting in settings[:_TRIALS]:
+        search.announce("verdict")
+        draws = search.judge.survey(search.effort.unseen_draws)
+        trials.append(Trial(setting, search.judge.compare([setting], draws)))
+        if not trials[-1].scores.fault()[1]:
+            return trials[-1]
+    return trials[0]

@@ -1,0 +1,117 @@
+"""Conditions around the given one, under which a setting must also be good."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from difffabric.dcqcn.profiles import Nic
+from difffabric.engine.model import Model, build
+from difffabric.errors import InputError
+from difffabric.fabric.buffers import set_aside_bytes
+from difffabric.scenario import Scenario
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A way in which the fabric may differ from its description. The defaults change nothing."""
+
+    name: str = "as given"
+    other_paths: bool = False  # a new ECMP draw, for messages with no given path
+    cnp_delay_us: float = 0.0  # CNPs come at least this late
+    buffer: float = 1.0  # the share of the shared buffer that is there
+    slow_links: float = 0.0  # the share of the uplinks that are slow; of all links, in a star
+    slow_to: float = 0.5  # the share of their speed that those keep
+    jitter_us: float = 0.0  # each host starts up to this much later
+    nic: str | None = None  # another profile's behaviour, with the same packets
+    weight: int = 1  # in the mean over conditions
+    must_gain: bool = False  # a setting that loses under this condition is refused
+
+    def __post_init__(self) -> None:
+        ranges = {
+            "cnp_delay_us": (0 <= self.cnp_delay_us <= 500, "from 0 to 500"),
+            "buffer": (0 < self.buffer < np.inf, "above 0"),
+            "slow_links": (0 <= self.slow_links <= 1, "from 0 to 1"),
+            "slow_to": (0.01 <= self.slow_to <= 1, "from 0.01 to 1"),
+            "jitter_us": (0 <= self.jitter_us <= 1e6, "from 0 to 1,000,000"),
+            "weight": (self.weight in range(1, 101), "a whole number from 1 to 100"),
+        }
+        for field, (holds, wanted) in ranges.items():
+            if not holds:
+                raise InputError(
+                    f"a condition's {field} must be {wanted}, not {getattr(self, field)}"
+                )
+        if self.nic:
+            Nic.named(self.nic)
+
+    @property
+    def varies(self) -> bool:
+        """Whether a seed changes more than the marks."""
+        return bool(self.other_paths or self.slow_links or self.jitter_us)
+
+    @property
+    def least_speed(self) -> float:
+        return self.slow_to if self.slow_links else 1.0
+
+    def scenario(self, scenario: Scenario) -> Scenario:
+        """The scenario with this condition's NIC."""
+        if not self.nic or Nic.named(self.nic).connectx == scenario.nic.connectx:
+            return scenario
+        return scenario.replace(nic=scenario.nic.replace(connectx=not scenario.nic.connectx))
+
+    def model(self, scenario: Scenario, seed: int, pool_scale: int = 1) -> Model:
+        """The scenario's arrays under this condition, but for the NIC. No shape changes."""
+        fabric, random = scenario.fabric, np.random.default_rng(seed)
+        if self.other_paths:
+            scenario = scenario.replace(ecmp_seed=1 + int(random.integers(2**30)))
+        model = build(scenario, pool_scale=pool_scale)
+        network, schedule = model.network, model.schedule
+
+        links = fabric.uplinks if len(fabric.uplinks) else np.arange(len(fabric.ends))
+        slow = random.choice(links, int(np.ceil(self.slow_links * len(links))), replace=False)
+        share = np.array(network.capacity_share)
+        share[:, np.concatenate([2 * slow, 2 * slow + 1])] *= self.slow_to
+        shared_bytes = fabric.buffer_bytes - set_aside_bytes(fabric).max()
+        late_us = np.append(
+            random.uniform(0, self.jitter_us, fabric.nodes)[scenario.traffic.src], 0
+        )
+        return model._replace(
+            network=network.replace(
+                capacity_share=share,
+                cnp_delay_us=np.maximum(network.cnp_delay_us, self.cnp_delay_us),
+                buffer_bytes=np.asarray(network.buffer_bytes) - (1 - self.buffer) * shared_bytes,
+            ),
+            schedule=replace(schedule, start_us=np.asarray(schedule.start_us) + late_us),
+            limit_us=np.asarray(model.limit_us) / self.least_speed + self.jitter_us,
+        )
+
+
+def around(scenarios: tuple[Scenario, ...]) -> tuple[Condition, ...]:
+    """The default conditions. The given one weighs as much as all others together."""
+    others = [
+        Condition("later CNPs", cnp_delay_us=max(each.nic.cnp_delay_us for each in scenarios) + 4),
+        Condition("less buffer", buffer=0.75),
+        Condition("degraded links", slow_links=0.125, slow_to=0.9),
+        Condition("start jitter", jitter_us=10),
+    ]
+    if any(len(each.fabric.uplinks) and not each.traffic.has_paths for each in scenarios):
+        others.append(Condition("other ECMP draws", other_paths=True))
+    if any(each.nic.connectx for each in scenarios):  # no packet-level data backs that profile
+        others[0] = Condition("CNPs 55 us late", cnp_delay_us=55, must_gain=True)
+        others.append(Condition("ns-3's NIC", nic="hpcc-ns3", must_gain=True))
+    return (Condition(weight=len(others)), *others)
+
+
+def with_given(conditions: Sequence[Condition]) -> tuple[Condition, ...]:
+    """The user's conditions, after the given one; they may list that themselves, to weigh it."""
+    given = [each for each in conditions if replace(each, name="", weight=1) == Condition("")]
+    others = [each for each in conditions if each not in given]
+    return (
+        given[0] if given else Condition(),
+        *(each if each.name != Condition.name else _described(each) for each in others),
+    )
+
+
+def _described(condition: Condition) -> Condition:
+    changed = {k: v for k, v in vars(condition).items() if v != getattr(Condition, k)}
+    return replace(condition, name=", ".join(f"{key}={value}" for key, value in changed.items()))

@@ -1,0 +1,149 @@
+"""The runs behind a verdict, as tables. All are on seeds that the search never saw."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from difffabric.dcqcn.knobs import THRESHOLDS
+from difffabric.dcqcn.setting import Setting
+from difffabric.engine.model import build
+from difffabric.engine.results import Result
+from difffabric.tuning.causes import WHAT_IF, bound_us
+from difffabric.tuning.judge import Judge, Part
+from difffabric.tuning.objectives import COMPLETION, FIGURES
+from difffabric.tuning.scores import Scores
+from difffabric.tuning.space import Space
+
+_SHOWN = ("completion_us", "queue_delay_us", "paused_us", "cost_us")
+
+
+def figures(judge: Judge, scores: Scores, after: int) -> pd.DataFrame:
+    """Each scenario's figures as given, under the current setting and under the answer."""
+    return pd.DataFrame(
+        {"scenario": scenario.name, "figure": name, "before": before, "after": later}
+        for scenario, *values in zip(
+            judge.scenarios, _true(scores, 0), _true(scores, after), strict=True
+        )
+        for name, before, later in zip(judge.objective.names, *values, strict=True)
+    )
+
+
+def by_condition(scores: Scores) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"condition": condition.name, "runs": int((scores.strata[row] > 0).sum())}
+        | dict(zip(("gain", "low", "high"), scores.gain(1, row), strict=True))
+        for row, condition in enumerate(scores.drawn)
+    )
+
+
+def rivals(judge: Judge, settings: Mapping[str, Setting], seeds: int) -> pd.DataFrame:
+    """As given, with a mix's figures weighted. A run that was cut off has no figures."""
+    scores = judge.compare([*settings.values()], judge.draws(seeds, 0))
+    columns = [list(FIGURES).index(name) for name in _SHOWN]
+    over = scores.excess().any(axis=(1, 2))
+    return pd.DataFrame(
+        {"setting": name, "finished": done, "within_limits": done and not over[index]}
+        | {"gain": scores.gain(index).mean if done else np.nan}
+        | dict(zip(_SHOWN, judge.weights @ _true(scores, index)[:, columns], strict=True))
+        for index, (name, done) in enumerate(
+            zip(["current", *settings], scores.finished.all(axis=1).tolist(), strict=True)
+        )
+    )
+
+
+def changes(
+    judge: Judge, space: Space, answer: Setting, slopes: Mapping[str, float], seeds: int
+) -> pd.DataFrame:
+    """Each changed knob, with how much worse the objective is when it alone is put back."""
+    before, after = judge.scenarios[0].setting.to_dict(), answer.to_dict()
+    before = space.base.to_dict() | {name: before[name] for name in THRESHOLDS}
+    names = [name for name in space.names if before[name] != after[name]]
+    worse: Any = np.full(len(names), np.nan)
+    if names and seeds:
+        back = [_put_back(answer, name, space.base[name]) for name in names]
+        change = judge.score([answer, *back], judge.draws(seeds, 0)).change
+        worse = np.expm1(change[1:] - change[0])
+    rows = [
+        (name, before[name], after[name], lost, slopes.get(name, np.nan))
+        for name, lost in zip(names, worse, strict=True)
+    ]
+    table = pd.DataFrame(
+        rows, columns=["knob", "before", "after", "put_back", "slope"], dtype=object
+    )
+    table = table.astype({"put_back": float, "slope": float})
+    return table.sort_values("put_back", ascending=False, kind="stable", ignore_index=True)
+
+
+def _put_back(setting: Setting, name: str, value: np.ndarray) -> Setting:
+    """A threshold that passes the other takes it along."""
+    other = {
+        "kmin_kb": {"kmax_kb": np.maximum(setting.kmax_kb, value)},
+        "kmax_kb": {"kmin_kb": np.minimum(setting.kmin_kb, value)},
+    }
+    return setting.replace(**{name: value}, **other.get(name, {}))
+
+
+def what_if(judge: Judge, answer: Setting | None, seeds: int) -> pd.DataFrame:
+    """Completion under the answer with one trouble taken away, and at the bandwidth bound."""
+    parts, draws = judge.parts, judge.draws(seeds, 0)
+    models = {
+        (part, "as it is"): build(part.scenario, pool_scale=part.pool_scale) for part in parts
+    }
+    models |= {
+        (part, name): model
+        for name, change in WHAT_IF.items()
+        for part in parts
+        if (model := change(part.scenario, part.pool_scale)) is not None
+    }
+    keys = [key for key in models for _ in draws]
+    jobs = [(part, answer, draw.seed) for part, _ in models for draw in draws]
+    answers = judge.run(jobs, lambda place: models[keys[place]], widen=False)
+    judge.runs += len(jobs) // len(parts)
+    results = [result for _, result in answers]
+    means = np.reshape([each.completion_us for each in results], (-1, seeds)).mean(axis=1)
+    time_us = dict(zip(models, means.astype(float), strict=True))
+    for part, result in zip(parts, results[::seeds], strict=False):
+        time_us[part, "bandwidth bound"] = bound_us(part.scenario, result.ideal_us)
+
+    rows: list[tuple] = []
+    for owner, scenario in enumerate(judge.scenarios):
+        mine = [part for part in parts if part.owner == owner]
+        names = dict.fromkeys(name for part, name in time_us if part in mine)
+        totals = [
+            sum(part.weight * time_us.get((part, name), time_us[part, "as it is"]) for part in mine)
+            for name in names
+        ]
+        with np.errstate(invalid="ignore"):
+            saved = 1 - np.divide(totals, max(totals[0], 1e-9))
+        rows += zip([scenario.name] * len(names), names, totals, saved, strict=True)
+    return pd.DataFrame(rows, columns=["scenario", "what_if", "completion_us", "saved"])
+
+
+def whole_runs(judge: Judge, answer: Setting | None) -> list[Sequence[Result]]:
+    """Before and after, on each scenario's whole traffic and one seed."""
+    (draw,) = judge.draws(1, 0)
+    own = {part.scenario: part for part in judge.parts}
+    parts = [own.get(each) or Part(each, owner) for owner, each in enumerate(judge.scenarios)]
+    settings = [None] if answer is None else [None, answer]
+    jobs = [(part, setting, draw.seed) for setting in settings for part in parts]
+    answers = judge.run(
+        jobs, lambda i: build(jobs[i][0].scenario, pool_scale=jobs[i][0].pool_scale)
+    )
+    results = [
+        replace(result, scenario=part.scenario)
+        for (part, _, _), (_, result) in zip(jobs, answers, strict=True)
+    ]
+    return [results[: len(parts)], results[-len(parts) :]]
+
+
+def _true(scores: Scores, setting: int) -> np.ndarray:
+    """The mean figures as given. Those of an unfinished run are guesses, for the search alone."""
+    finished = scores.finished[setting, scores.strata[0] > 0].all()
+    values = scores.given(setting)
+    if not finished:
+        values[:] = np.nan
+        values[:, [COMPLETION, list(FIGURES).index("cost_us")]] = np.inf
+    return values

@@ -1,0 +1,286 @@
+"""Settings in, figures out: over a mix of scenarios, their phases, conditions and seeds."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, product
+from typing import Any, Literal
+
+import numpy as np
+
+from difffabric.dcqcn.law import RateLaw
+from difffabric.dcqcn.setting import Setting
+from difffabric.dcqcn.smooth import Smooth
+from difffabric.engine.model import Model, per_port
+from difffabric.engine.results import Outcome, Result
+from difffabric.engine.state import LAWS, law_of
+from difffabric.errors import InputError, unknown
+from difffabric.scenario import Scenario
+from difffabric.tuning import runs
+from difffabric.tuning.conditions import Condition, around, with_given
+from difffabric.tuning.effort import run_seconds
+from difffabric.tuning.objectives import COMPLETION, Objective, shares
+from difffabric.tuning.runs import Job
+from difffabric.tuning.scores import Draw, Scores
+
+PATIENCE = 4  # a candidate is cut off at this many times the current setting's completion
+_POOLED = 24  # runs of the current setting under one condition, beyond which more tell nothing
+_SLOPED_SHARE = 0.6  # a gradient is taken on the heaviest phases, up to this share of the time
+
+
+@dataclass(eq=False)
+class Part:
+    """What is run: a scenario, or one of its phases."""
+
+    scenario: Scenario
+    owner: int
+    weight: float = 1.0
+    pool_scale: int = 1
+    current_us: float = np.inf  # its completion under the current setting, once that is known
+    queues: bool = True
+
+    def __post_init__(self) -> None:
+        self._by_nic: dict[str | None, Scenario] = {}
+
+    def model(self, condition: Condition, seed: int) -> Model:
+        if condition.nic not in self._by_nic:
+            self._by_nic[condition.nic] = condition.scenario(self.scenario)
+        return condition.model(self._by_nic[condition.nic], seed, self.pool_scale)
+
+
+class Judge:
+    """`None` in place of a setting stands for each scenario's current one."""
+
+    def __init__(
+        self,
+        scenarios: Sequence[Scenario],
+        weights: Sequence[float] | None,
+        objective: Objective,
+        conditions: Sequence[Condition] | None = None,
+        summary: Literal["mean", "worst"] = "mean",
+        mode: str | RateLaw = "sampled",
+        seed: int = 0,
+        grouped: bool = False,
+    ) -> None:
+        if not scenarios or not all(isinstance(each, Scenario) for each in scenarios):
+            raise InputError("give a scenario or a list of them; `load` reads one from a file")
+        if weights is not None and len(weights) != len(scenarios):
+            raise InputError(f"there are {len(weights)} weights for {len(scenarios)} scenarios")
+        if summary not in ("mean", "worst"):
+            raise unknown("way to judge", summary, ("mean", "worst"))
+        self.scenarios, self.objective, self.summary = _named_apart(scenarios), objective, summary
+        self.weights = shares(
+            np.ones(len(scenarios)) if weights is None else weights, "the scenarios' weights"
+        )
+        self.conditions = around(self.scenarios) if conditions is None else with_given(conditions)
+        self.law = law_of(mode)
+        self.parts = [
+            Part(each.replace(traffic=traffic) if each.phases else each, owner, weight)
+            for owner, each in enumerate(self.scenarios)
+            for weight, traffic in each.phases or [(1.0, each.traffic)]
+        ]
+        self.runs = self.gradients = 0  # of the whole mix
+        self._grouped = grouped or any(each.setting.groups for each in scenarios)
+        self._random = np.random.default_rng([seed, 0])
+        self._turns = cycle(_interleaved([each.weight for each in self.conditions]))
+        self._current: dict[int, dict[Draw, np.ndarray]] = defaultdict(dict)
+
+    @property
+    def is_dcqcn(self) -> bool:
+        return isinstance(self.law, tuple(map(type, LAWS.values())))
+
+    def size_up(self) -> float:
+        """Run the current setting once. Gives a run's rough time, from its count of steps."""
+        jobs, seconds = [(part, None, 0) for part in self.parts], 0.0
+        answers = self.run(jobs, lambda place: self.parts[place].model(Condition(), 0))
+        for part, (figures, result) in zip(self.parts, answers, strict=True):
+            part.current_us, part.queues = (
+                float(figures[COMPLETION]),
+                bool(result.peak_queue_kb > 1),
+            )
+            seconds += run_seconds(part.model(Condition(), 0), float(result.steps))
+        return seconds
+
+    def draws(self, count: int, condition: int | None = None) -> list[Draw]:
+        """Draws that no earlier call has given: under one condition, or under each in turn."""
+        chosen = [next(self._turns) if condition is None else condition for _ in range(count)]
+        return [Draw(each, int(self._random.integers(2**31))) for each in chosen]
+
+    def survey(self, count: int) -> list[Draw]:
+        """About `count` new draws, with every condition among them."""
+        total = sum(each.weight for each in self.conditions)
+        return [
+            draw
+            for index, each in enumerate(self.conditions)
+            for draw in self.draws(max(round(count * each.weight / total), 1), index)
+        ]
+
+    def score(self, settings: Sequence[Setting], draws: Sequence[Draw]) -> Scores:
+        """Beside the current setting: on the same draw, or its mean where only marks differ."""
+        known = self._current
+        new = [
+            draw
+            for draw in draws
+            if draw not in known[draw.condition]
+            and (self.conditions[draw.condition].varies or len(known[draw.condition]) < _POOLED)
+        ]
+        pairs = [*product([None], new), *product(settings, draws)]
+        figures, finished = self._measure(pairs)
+        for draw, values in zip(new, figures, strict=False):
+            known[draw.condition][draw] = values
+        current = [
+            known[draw.condition][draw]
+            if self.conditions[draw.condition].varies
+            else np.mean([*known[draw.condition].values()], axis=0)
+            for draw in draws
+        ]
+        return self._scores(draws, figures[len(new) :], finished[len(new) :], np.array(current))
+
+    def compare(self, settings: Sequence[Setting], draws: Sequence[Draw]) -> Scores:
+        """The current setting and then the others, each on the same draws, for an interval."""
+        figures, finished = self._measure([*product([None, *settings], draws)])
+        return self._scores(draws, figures, finished, figures[: len(draws)])
+
+    def slopes(
+        self, settings: Sequence[Setting | None], weights: np.ndarray, draw: Draw
+    ) -> list[list[tuple[Part, Setting]]]:
+        """For each setting and heavy part, the gradient by the setting that the engine takes.
+
+        `weights[setting, scenario]` weighs the figures' logarithms.
+        """
+        condition = replace(self.conditions[draw.condition], nic=None)
+        parts = self._heavy_parts()
+        models = [part.model(condition, draw.seed) for part, _ in parts]
+        if settings[0] is not None:
+            models = [
+                self._cut_off(p, condition, m) for (p, _), m in zip(parts, models, strict=True)
+            ]
+        jobs = [
+            Job(model, self.for_engine(part, setting), draw.seed, share * weights[i, part.owner])
+            for i, setting in enumerate(settings)
+            for (part, share), model in zip(parts, models, strict=True)
+        ]
+        law = self.law if self.law.smooth else Smooth()
+        found = iter(runs.run_all(runs.sloped, jobs, law=law, customs=self.objective.customs))
+        return [[(part, next(found)) for part, _ in parts] for _ in settings]
+
+    def run(
+        self,
+        jobs: Sequence[tuple[Part, Setting | None, int]],
+        model_of: Callable[[int], Model],
+        widen: bool = True,
+    ) -> list[tuple[np.ndarray, Result]]:
+        """Figures and result for each part, setting and seed, on `model_of(its place)`."""
+        while True:
+            ready = [
+                Job(model_of(place), self.for_engine(part, setting), seed)
+                for place, (part, setting, seed) in enumerate(jobs)
+            ]
+            answers = runs.run_all(runs.scored, ready, law=self.law, customs=self.objective.customs)
+            crowded = {
+                part
+                for (part, _, _), (_, result) in zip(jobs, answers, strict=True)
+                if result.outcome == Outcome.CROWDED
+            }
+            if not (crowded and widen):
+                return answers
+            for part in crowded:
+                part.pool_scale *= 4
+
+    def for_engine(self, part: Part, setting: Setting | None) -> Setting:
+        """All settings take one form, so that they share one program."""
+        scenario = part.scenario
+        setting = scenario.setting if setting is None else setting
+        own = {
+            knob.name: setting.own.get(knob.name, float(knob.default)) for knob in self.law.knobs
+        }
+        if setting.groups or not self._grouped:
+            return per_port(scenario, replace(setting, own=own))
+        scale = np.append(scenario.fabric.port_gbps / scenario.fabric.host_gbps, 1)
+        kmin, kmax, pmax = (
+            setting.kmin_kb * scale,
+            setting.kmax_kb * scale,
+            setting.pmax + 0 * scale,
+        )
+        return replace(setting, kmin_kb=kmin, kmax_kb=kmax, pmax=pmax, own=own, by="port")
+
+    def combined(self, by_part: np.ndarray) -> np.ndarray:
+        """From `[..., part, figure]` to `[..., scenario, figure]`."""
+        how = np.array([figure.over_phases for figure in self.objective.figures])
+        combined = []
+        for owner in range(len(self.scenarios)):
+            mine = [index for index, part in enumerate(self.parts) if part.owner == owner]
+            values = by_part[..., mine, :]
+            weights = np.array([[self.parts[index].weight] for index in mine])
+            time_us = weights * values[..., [COMPLETION]] + 1e-9
+            mean = (time_us * values).sum(axis=-2) / time_us.sum(axis=-2)
+            total, most = (weights * values).sum(axis=-2), values.max(axis=-2)
+            combined.append(np.select([how == "sum", how == "max"], [total, most], mean))
+        return np.stack(combined, axis=-2)
+
+    def _measure(self, pairs: Sequence[tuple[Setting | None, Draw]]) -> tuple[Any, Any]:
+        """Figures `[pair, scenario, figure]`, and whether each pair's runs all finished."""
+        keys = [(part, draw, setting is not None) for setting, draw in pairs for part in self.parts]
+        models: dict[tuple[Part, Draw, int], Model] = {}
+
+        def model_of(place: int) -> Model:
+            part, draw, cut_off = keys[place]
+            condition = self.conditions[draw.condition]
+            if (key := (part, draw, part.pool_scale)) not in models:
+                models[key] = part.model(condition, draw.seed)
+            return self._cut_off(part, condition, models[key]) if cut_off else models[key]
+
+        jobs = [(part, setting, draw.seed) for setting, draw in pairs for part in self.parts]
+        figures, results = zip(*self.run(jobs, model_of), strict=True)
+        self.runs += len(pairs)
+        shape = (len(pairs), len(self.parts))
+        finished = np.reshape([result.outcome == Outcome.FINISHED for result in results], shape)
+        return self.combined(np.reshape(figures, (*shape, -1)).astype(float)), finished.all(axis=1)
+
+    def _scores(self, draws: Sequence[Draw], figures: Any, finished: Any, current: Any) -> Scores:
+        return Scores(
+            figures=figures.reshape(-1, len(draws), *figures.shape[1:]),
+            finished=finished.reshape(-1, len(draws)),
+            current=current,
+            condition=np.array([draw.condition for draw in draws]),
+            conditions=self.conditions,
+            weights=self.weights,
+            objective=self.objective,
+            worst=self.summary == "worst",
+        )
+
+    def _cut_off(self, part: Part, condition: Condition, model: Model) -> Model:
+        patience = PATIENCE if COMPLETION in self.objective.limits else 4 * PATIENCE
+        most_us = patience * (part.current_us / condition.least_speed + condition.jitter_us)
+        limit_us: Any = np.minimum(model.limit_us, most_us)
+        return model._replace(limit_us=limit_us)
+
+    def _heavy_parts(self) -> list[tuple[Part, float]]:
+        """The parts that are worth compiling a gradient for, with their shares of the loss."""
+        chosen = []
+        for owner, weight in enumerate(self.weights):
+            mine = [part for part in self.parts if part.owner == owner]
+            time_us = np.array([p.weight * p.queues * min(p.current_us, 1e12) for p in mine]) + 1e-9
+            order = np.argsort(-time_us, kind="stable")
+            count = 1 + np.searchsorted(np.cumsum(time_us[order]), _SLOPED_SHARE * time_us.sum())
+            kept = order[:count]
+            chosen += [(mine[i], weight * time_us[i] / time_us[kept].sum()) for i in kept]
+        return chosen
+
+
+def _interleaved(weights: Sequence[int]) -> list[int]:
+    """Each index as often as it weighs, at even distances, beginning with the heaviest."""
+    credit, order = np.zeros(len(weights)), []
+    for _ in range(sum(weights)):
+        credit += weights
+        order.append(int(credit.argmax()))
+        credit[order[-1]] -= sum(weights)
+    return order
+
+
+def _named_apart(scenarios: Sequence[Scenario]) -> tuple[Scenario, ...]:
+    names = [each.name for each in scenarios]
+    return tuple(
+        each.replace(name=f"{each.name} ({place + 1})") if names.count(each.name) > 1 else each
+        for place, each in enumerate(scenarios)
+    )

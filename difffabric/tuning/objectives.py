@@ -1,0 +1,154 @@
+"""What to make better, and what must not get worse."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from difffabric.engine.model import Model
+from difffabric.engine.results import Result, cost_us
+from difffabric.errors import InputError, unknown
+
+Custom = Callable[[Result], Any]
+Wish = str | Custom | Mapping[Any, float]
+Limits = Mapping[Any, float | Literal["current"] | None]
+
+_UNFINISHED = 1.5  # an unfinished run counts as this much slower than its pace so far suggests
+
+
+class Figure(NamedTuple):
+    label: str
+    floor: float = 0.0  # added before a ratio is taken, so that 2 us of pauses is not twice 1 us
+    sign: int = 1  # -1 where more is better
+    over_phases: Literal["sum", "mean", "max"] = "mean"
+
+
+FIGURES = {
+    "cost_us": Figure("cost", over_phases="sum"),
+    "completion_us": Figure("completion time", over_phases="sum"),
+    "queue_delay_us": Figure("queueing delay", floor=1.0),
+    "peak_queue_kb": Figure("peak queue", floor=10.0, over_phases="max"),
+    "paused_us": Figure("time paused", floor=10.0, over_phases="sum"),
+    "mean_slowdown": Figure("mean slowdown"),
+    "p99_slowdown": Figure("99th-percentile slowdown"),
+    "fairness": Figure("fairness", sign=-1),
+    "throughput_gbps": Figure("throughput", sign=-1),
+}
+COMPLETION = list(FIGURES).index("completion_us")
+
+
+def measure(model: Model, result: Result, customs: tuple[Custom, ...] = ()) -> Float[Array, " f"]:
+    """`FIGURES`, then the user's own. They are finite, and slope towards finishing, in any run."""
+    result = _extrapolated(model, result)
+    payload_bytes, on_wire = model.schedule.bytes[:-1], result.ideal_us > 1e-3
+    took_us = on_wire * (result.finish_us - result.start_us)
+    slowdown = jnp.maximum(result.slowdown, 1e-3)
+    count, speed = jnp.maximum(on_wire.sum(), 1), on_wire / slowdown
+    ranked = jnp.sort(jnp.where(on_wire, slowdown, 1))[::-1]
+    own = {
+        "mean_slowdown": 1 + (on_wire * (slowdown - 1)).sum() / count,
+        "p99_slowdown": ranked[count // 100],
+        "fairness": (speed.sum() ** 2 + 1e-9) / (count * (speed**2).sum() + 1e-9),  # Jain's index
+        "throughput_gbps": 8e-3 * (on_wire * payload_bytes).sum() / (took_us.sum() + 1e-9),
+    }
+    values = [own[name] if name in own else getattr(result, name) for name in FIGURES]
+    for custom in customs:
+        values.append(jnp.asarray(custom(result), float))
+        if values[-1].shape:
+            raise InputError(f"the objective {_name(custom)} must return one number")
+    return jnp.stack(values)
+
+
+def _extrapolated(model: Model, result: Result) -> Result:
+    forecast_us = _UNFINISHED * result.elapsed_us / jnp.clip(result.sent_share, 0.01, 1)
+    end_us = jnp.where(result.finished, result.elapsed_us, forecast_us)
+    return replace(
+        result,
+        completion_us=end_us,
+        cost_us=cost_us(end_us, result.queue_delay_us, result.paused_us, model.hosts),
+        start_us=jnp.where(jnp.isfinite(result.start_us), result.start_us, result.elapsed_us),
+        finish_us=jnp.where(jnp.isfinite(result.finish_us), result.finish_us, end_us),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """A weighted geometric mean of figures, each over its value under the current setting."""
+
+    customs: tuple[Custom, ...]
+    weights: Float[np.ndarray, " f"]  # they sum to 1
+    limits: dict[int, float | None]  # by figure; None is its value under the current setting
+
+    @classmethod
+    def of(cls, wish: Wish = "cost_us", limits: Limits | None = None) -> Self:
+        """Completion time is limited to the current setting's, unless `limits` say otherwise."""
+        wished = dict(wish) if isinstance(wish, Mapping) else {wish: 1.0}
+        limited = {"completion_us": "current", **(limits or {})}
+        customs = tuple(dict.fromkeys(key for key in (*wished, *limited) if callable(key)))
+        keys = [*FIGURES, *customs]
+        for key in (*wished, *limited):
+            if key not in keys:
+                raise unknown("figure", str(key), FIGURES)
+        weights = shares([wished.get(key, 0) for key in keys], "an objective's weights")
+        for key, value in limited.items():
+            if value not in ("current", None) and (isinstance(value, str) or not value >= 0):
+                raise InputError(
+                    f"the limit on {_name(key)} is 'current' or a number from 0, not {value!r}"
+                )
+        return cls(
+            customs,
+            weights,
+            {
+                keys.index(key): None if value == "current" else float(value)
+                for key, value in limited.items()
+                if value is not None
+            },
+        )
+
+    @property
+    def names(self) -> list[str]:
+        return [*FIGURES, *map(_name, self.customs)]
+
+    @property
+    def figures(self) -> list[Figure]:
+        return all_figures(self.customs)
+
+    @property
+    def label(self) -> str:
+        labels = [f.label for f, weight in zip(self.figures, self.weights, strict=True) if weight]
+        return labels[0] if len(labels) == 1 else f"the weighted mean of {' and '.join(labels)}"
+
+    def badness(self, values: np.ndarray) -> np.ndarray:
+        return badness(values, self.customs, np)
+
+    def excess(self, badness: np.ndarray, current: np.ndarray) -> np.ndarray:
+        """By what logarithm each figure is over its limit; 0 for one that has none."""
+        excess = np.zeros_like(badness)
+        for figure, value in self.limits.items():
+            limit = current if value is None else self.badness(np.full(len(self.weights), value))
+            excess[..., figure] = badness[..., figure] - limit[..., figure]
+        return excess
+
+
+def all_figures(customs: tuple[Custom, ...]) -> list[Figure]:
+    return [*FIGURES.values(), *(Figure(_name(custom)) for custom in customs)]
+
+
+def badness(values: Any, customs: tuple[Custom, ...], xp: Any = jnp) -> Any:
+    """Logarithms in which less is better, so that a difference is a relative change."""
+    _, floors, signs, _ = map(np.array, zip(*all_figures(customs), strict=True))
+    return signs * xp.log(xp.maximum(values + floors, 1e-9))
+
+
+def shares(weights: Any, what: str) -> np.ndarray:
+    weights = np.asarray(weights, float)
+    if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.sum() > 0):
+        raise InputError(f"{what} must be 0 or more, and not all 0")
+    return weights / weights.sum()
+
+
+def _name(key: Any) -> str:
+    return key if isinstance(key, str) else getattr(key, "__name__", "objective").strip("<>")

@@ -1,0 +1,237 @@
+"""The search space: each free knob's logarithm, scaled to [0, 1]."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self, get_args
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from difffabric.dcqcn.knobs import KNOBS, THRESHOLDS, Knob
+from difffabric.dcqcn.setting import By, Setting
+from difffabric.errors import InputError, unknown
+from difffabric.scenario import Scenario
+
+Point = Float[np.ndarray, " coordinate"]
+Bounds = Mapping[str, tuple[float, float]]
+
+
+class Axis(NamedTuple):
+    """A free knob. Its bounds have the shape of its value: one number, or one for each group."""
+
+    knob: Knob
+    low: np.ndarray
+    high: np.ndarray
+    hard: bool  # the user set the bounds, so not even a preset may lie outside them
+
+    @property
+    def shift(self) -> float:
+        """Keeps the logarithm finite for a knob that reaches 0."""
+        return 0.0 if self.low.min() > 0 else max(self.knob.grid, self.high.max() / 100)
+
+    def value(self, unit: Any, xp: Any) -> Any:
+        if self.low.min() == 0 and self.high.max() <= 1:
+            return unit * self.high
+        low, high = np.log(self.low + self.shift), np.log(self.high + self.shift)
+        return xp.exp(low + unit * (high - low)) - self.shift
+
+    def unit(self, value: np.ndarray) -> np.ndarray:
+        value = np.clip(value, self.low, self.high)
+        if self.low.min() == 0 and self.high.max() <= 1:
+            return value / np.maximum(self.high, 1e-12)
+        span = np.log((self.high + self.shift) / (self.low + self.shift))
+        return np.log((value + self.shift) / (self.low + self.shift)) / np.maximum(span, 1e-12)
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    """`base` gives every knob that has no axis, and the grouping of the thresholds."""
+
+    base: Setting
+    axes: tuple[Axis, ...]
+    scenarios: tuple[Scenario, ...]
+
+    @classmethod
+    def of(
+        cls,
+        scenarios: Sequence[Scenario],
+        *,
+        knobs: Iterable[str] | None = None,
+        freeze: Iterable[str] = (),
+        bounds: Bounds | None = None,
+        by: By = "fabric",
+        own: Iterable[Knob] = (),
+    ) -> Self:
+        """`knobs` are by default all that the NICs have and the table gives a range. A threshold's
+        bounds are for a port at host speed. `own` adds a rate law's knobs.
+        """
+        if by not in get_args(By):
+            raise unknown("grouping", by, get_args(By))
+        table, bounds = KNOBS | {knob.name: knob for knob in own}, bounds or {}
+        acting = {k for each in scenarios for k in each.nic.knobs} | table.keys() - KNOBS.keys()
+        names = _free(table, acting, knobs, freeze, bounds)
+        current = scenarios[0].setting
+        if current.groups and not set(THRESHOLDS) <= set(names):
+            by = by if by == "port" else current.by  # a frozen threshold keeps its every value
+        defaults = {knob.name: np.asarray(float(knob.default)) for knob in own}
+        base = regroup(replace(current, own=defaults | current.own), scenarios, by)
+        per_100g, scale = scenarios[0].fabric.host_gbps / 100, _scales(base, scenarios)
+        axes = [
+            _axis(table[name], bounds.get(name), per_100g, scale if name in THRESHOLDS else 1.0)
+            for name in names
+        ]
+        return cls(base, _ordered_thresholds(axes, base), tuple(scenarios))
+
+    @property
+    def size(self) -> int:
+        return sum(axis.low.size for axis in self.axes)
+
+    @property
+    def names(self) -> list[str]:
+        return [axis.knob.name for axis in self.axes]
+
+    @property
+    def axis_of(self) -> np.ndarray:
+        """For each coordinate, its axis."""
+        return np.repeat(np.arange(len(self.axes)), [axis.low.size for axis in self.axes])
+
+    def encode(self, setting: Setting) -> Point:
+        """The nearest point."""
+        setting = self.adopt(setting)
+        return np.concatenate([np.ravel(axis.unit(setting[axis.knob.name])) for axis in self.axes])
+
+    def decode(self, point: Any) -> Setting:
+        """Differentiable, and off the grid."""
+        return self._setting(self._values(point, jnp), jnp)
+
+    def snap(self, point: Point) -> Setting:
+        """The nearest setting that devices can hold."""
+        return self._on_grid(self._values(np.clip(point, 0, 1), np))
+
+    def adopt(self, setting: Setting) -> Setting:
+        """A setting's values for the free knobs, on the grid and within the user's bounds."""
+        setting = replace(setting, own=self.base.own | setting.own)
+        setting = regroup(setting, self.scenarios, self.base.by)
+        return self._on_grid({name: setting[name] for name in self.names})
+
+    def _values(self, point: Any, xp: Any) -> dict[str, Any]:
+        ends = np.cumsum([axis.low.size for axis in self.axes])
+        return {
+            axis.knob.name: axis.value(point[end - axis.low.size : end].reshape(axis.low.shape), xp)
+            for axis, end in zip(self.axes, ends, strict=True)
+        }
+
+    def _on_grid(self, values: dict[str, Any]) -> Setting:
+        for knob, low, high, hard in self.axes:
+            value = values[knob.name]
+            values[knob.name] = knob.snap(np.clip(value, low, high) if hard else value)
+        return self._setting(values, np)
+
+    def _setting(self, values: dict[str, Any], xp: Any) -> Setting:
+        kmin, kmax = (values.get(name, self.base[name]) for name in ("kmin_kb", "kmax_kb"))
+        if "kmax_kb" in values:
+            values["kmax_kb"] = xp.maximum(kmin, kmax)
+        elif "kmin_kb" in values:
+            values["kmin_kb"] = xp.minimum(kmin, kmax)
+        return self.base.replace(**values)
+
+
+def regroup(setting: Setting, scenarios: Sequence[Scenario], by: By) -> Setting:
+    """The setting with its thresholds grouped in another way; a group takes its ports' median."""
+    if setting.by == by == "fabric":
+        return setting
+    groups, speed = _ports(scenarios, by)
+    index = np.concatenate([each.group_of_ports(setting)[each.fabric.marks] for each in scenarios])
+    scale = speed ** (_stands_as_is(by) - _stands_as_is(setting.by))
+    names, group = np.unique(groups, return_inverse=True)
+    values: dict[str, Any] = {}
+    for name in THRESHOLDS:
+        at_ports = np.atleast_1d(setting[name])[index] * (scale if KNOBS[name].scales else 1)
+        medians = np.array([np.median(at_ports[group == each]) for each in range(len(names))])
+        values[name] = medians.reshape(()) if by == "fabric" else medians
+    return replace(setting, **values, by=by, groups=() if by == "fabric" else tuple(names.tolist()))
+
+
+def _stands_as_is(by: By) -> int:
+    return int(by in ("speed", "port"))
+
+
+def _ports(scenarios: Sequence[Scenario], by: By) -> tuple[np.ndarray, np.ndarray]:
+    """For each port that marks: its group, and its speed over the hosts'."""
+    fabrics = [each.fabric for each in scenarios]
+    speed = np.concatenate([each.port_gbps[each.marks] / each.host_gbps for each in fabrics])
+    if not len(speed):
+        raise InputError(f"no switch of this fabric marks, so there are no thresholds by {by}")
+    if by == "fabric":
+        return np.zeros(len(speed)), speed
+    return np.concatenate([each.port_groups(by) for each in scenarios]), speed
+
+
+def _scales(setting: Setting, scenarios: Sequence[Scenario]) -> np.ndarray:
+    """What each group's threshold is, for 1 at host speed."""
+    if not setting.groups:
+        return np.ones(())
+    groups, speed = _ports(scenarios, setting.by)
+    return speed[np.unique(groups, return_index=True)[1]] ** _stands_as_is(setting.by)
+
+
+def _free(
+    table: dict[str, Knob],
+    acting: set[str],
+    knobs: Iterable[str] | None,
+    freeze: Iterable[str],
+    bounds: Bounds,
+) -> list[str]:
+    chosen = [k for k in table if k in acting and table[k].search] if knobs is None else knobs
+    chosen, freeze = ([each] if isinstance(each, str) else [*each] for each in (chosen, freeze))
+    for name in (*chosen, *bounds, *freeze):
+        if name not in table:
+            raise unknown("knob", name, table)
+        if name in bounds and name in freeze:
+            raise InputError(f"{name} is both frozen and bounded: choose one")
+    names = [name for name in table if name in (*chosen, *bounds) and name not in freeze]
+    for name in names:
+        if name not in acting:
+            raise InputError(f"{name} does nothing under this NIC profile, so it cannot be tuned")
+    if not names:
+        raise InputError("every knob is frozen, so there is nothing to tune")
+    return names
+
+
+def _axis(knob: Knob, given: tuple[float, float] | None, per_100g: float, scale: Any) -> Axis:
+    if given is None:
+        ends = np.multiply(knob.search or knob.limits, per_100g if knob.scales else 1)
+    else:
+        knob.check(ends := np.asarray(given, float))
+        if ends.shape != (2,) or ends[0] > ends[1]:
+            raise InputError(f"the bounds of {knob.name} must be a low and a high value, in order")
+    steps = [end * (scale if knob.scales else np.ones_like(scale)) / knob.grid for end in ends]
+    low, high = (
+        knob.snap(knob.grid * n) for n in (np.ceil(steps[0] - 1e-9), (steps[1] + 1e-9) // 1)
+    )
+    if (low > high).any():
+        raise InputError(
+            f"devices hold {knob.name} in steps of {knob.grid:g}, and none lies within "
+            f"{ends[0]:g} to {ends[1]:g}: widen the bounds"
+        )
+    return Axis(knob, np.asarray(low), np.asarray(high), given is not None)
+
+
+def _ordered_thresholds(axes: list[Axis], base: Setting) -> tuple[Axis, ...]:
+    """Narrow kmin's range to where a frozen or bounded kmax can lie above it."""
+    by_name = {axis.knob.name: axis for axis in axes}
+    kmin, kmax = by_name.get("kmin_kb"), by_name.get("kmax_kb")
+    if kmax is not None and not kmax.hard:
+        return tuple(axes)
+    most = np.floor(base.kmax_kb) if kmax is None else kmax.high
+    if kmin is None:
+        clash = kmax is not None and (base.kmin_kb > most).any()
+    else:
+        clash = kmin.hard and (kmin.low > most).any()
+        low = np.minimum(kmin.low, most)
+        high = np.minimum(kmin.high, most)
+        by_name["kmin_kb"] = Axis(kmin.knob, np.asarray(low), np.asarray(high), True)
+    if clash:
+        raise InputError("kmin_kb is held above kmax_kb: free one of them, or widen its bounds")
+    return tuple(by_name.values())

@@ -1,0 +1,34 @@
+"""Where a search begins."""
+
+from difffabric.dcqcn.knobs import KNOBS
+from difffabric.dcqcn.presets import PRESETS
+from difffabric.dcqcn.setting import Setting
+from difffabric.scenario import Scenario
+
+# Published settings were chosen for long flows, and recover over milliseconds. Tuned ones mark
+# early, cut gently and recover fast, so two starts lie there; the numbers are for 100 Gb/s hosts.
+_QUICK = {
+    "alpha_interval_us": 2,
+    "decrease_interval_us": 5,
+    "increase_timer_us": 30,
+    "fast_recovery_steps": 2,
+    "ai_mbps": 100,
+    "hai_mbps": 1000,
+    "min_rate_mbps": 1500,
+    "kmin_kb": 15,
+    "kmax_kb": 400,
+    "pmax": 0.4,
+}
+_DEEP = _QUICK | {"increase_timer_us": 50, "kmin_kb": 150, "kmax_kb": 2500, "pmax": 0.15}
+
+
+def presets(scenario: Scenario) -> dict[str, Setting]:
+    return {name: Setting.preset(name, scenario) for name in PRESETS}
+
+
+def quick_starts(scenario: Scenario) -> list[Setting]:
+    per_100g = scenario.fabric.host_gbps / 100
+    return [
+        Setting.from_dict({k: v * per_100g if KNOBS[k].scales else v for k, v in values.items()})
+        for values in (_QUICK, _QUICK | {"clamp_target": 1}, _DEEP)
+    ]

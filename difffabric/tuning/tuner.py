@@ -1,0 +1,144 @@
+"""`tune`: the search from end to end."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from difffabric.dcqcn.knobs import THRESHOLDS
+from difffabric.dcqcn.law import RateLaw
+from difffabric.dcqcn.setting import By, Setting
+from difffabric.engine.simulate import setting_of
+from difffabric.errors import InputError, unknown
+from difffabric.scenario import Scenario
+from difffabric.tuning import starts as known
+from difffabric.tuning.conditions import Condition
+from difffabric.tuning.descent import descend, elasticities
+from difffabric.tuning.effort import Effort
+from difffabric.tuning.heuristics import BASELINES, polish
+from difffabric.tuning.judge import Judge
+from difffabric.tuning.objectives import Limits, Objective, Wish
+from difffabric.tuning.runs import side_by_side
+from difffabric.tuning.search import Search, distinct
+from difffabric.tuning.space import Bounds, Space
+from difffabric.tuning.tuned import Tuned
+from difffabric.tuning.verdict import conclude
+
+METHODS = ("gradient", "descent", *BASELINES)
+_DESCENT_SHARE = 0.35  # of the search's runs; the polish gets the rest
+
+
+def tune(
+    scenario: Scenario | Sequence[Scenario],
+    *,
+    seed: int = 0,
+    weights: Sequence[float] | None = None,
+    objective: Wish = "cost_us",
+    limits: Limits | None = None,
+    knobs: Iterable[str] | None = None,
+    freeze: Iterable[str] = (),
+    bounds: Bounds | None = None,
+    by: By = "fabric",
+    conditions: Sequence[Condition] | None = None,
+    judge: Literal["mean", "worst"] = "mean",
+    worth: float = 0.01,
+    starts: Sequence[Setting | str] | None = None,
+    method: str = "gradient",
+    mode: str | RateLaw = "sampled",
+    effort: float = 1.0,
+    progress: Callable[[float, str], None] | None = None,
+    on_best: Callable[[Setting], None] | None = None,
+) -> Tuned:
+    """One setting for a scenario, or for a mix with `weights`, and whether it is worth adopting.
+
+    `objective` is a figure's name, a JAX function of a `Result` (positive; less is better), or a
+    dict of those with weights. `limits` maps figures to a number, `"current"` or None (no limit);
+    completion time is limited to the current setting's unless it is named there.
+
+    `knobs` are tuned (by default all that the NIC has, but `window`), less those in `freeze`,
+    within `bounds`. Thresholds are for the whole fabric, or `by` speed, tier or port.
+
+    Candidates are judged as given and under `conditions` (by default a set around the given one;
+    `[]` for none), by their mean or their worst. A change is advised if the gain's whole interval
+    lies above the share `worth`.
+
+    The search starts from the current setting and from `starts` (by default the presets and a few
+    quick settings). `method` is `"gradient"` (descent, then polish), `"descent"` alone, or a
+    baseline: `"cma"`, `"annealing"`, `"evolution"`, `"random"`. `mode` may be a rate law of your
+    own. `effort` multiplies the number of runs. `on_best` is shown each best setting so far, and
+    Ctrl-C ends the search with it.
+    """
+    scenarios = (scenario,) if isinstance(scenario, Scenario) else tuple(scenario)
+    if method not in METHODS:
+        raise unknown("method", method, METHODS)
+    if not (0 < effort <= 1000 and 0 <= worth < 1):
+        raise InputError("the effort must be above 0 and at most 1,000, and `worth` from 0 to 1")
+    wanted = Objective.of(objective, limits)
+    court = Judge(scenarios, weights, wanted, conditions, judge, mode, seed, by != "fabric")
+    if knobs is None and not court.is_dcqcn:
+        knobs = [*THRESHOLDS, *(knob.name for knob in court.law.knobs if knob.search)]
+    space = Space.of(
+        scenarios, knobs=knobs, freeze=freeze, bounds=bounds, by=by, own=court.law.knobs
+    )
+    search = Search(court, space, np.random.default_rng([seed, 1]))
+    search.report, search.on_best = progress or search.report, on_best or search.on_best
+
+    presets = known.presets(scenarios[0])
+    if starts is None:
+        starts = [*presets.values(), *known.quick_starts(scenarios[0])]
+    origins = [setting_of(scenarios[0], each) for each in (None, *starts)]
+    slopes: dict[str, float] = {}
+    try:
+        slopes = begin(search, origins, effort, sloped=method not in BASELINES)
+        optimize(search, method)
+        return conclude(search, presets, slopes, worth, interrupted=False)
+    except KeyboardInterrupt:
+        if not search.tried:
+            raise
+        search.effort = Effort(min(search.effort.runs, 300))
+        return conclude(search, presets, slopes, worth, interrupted=True)
+
+
+def retune(
+    scenario: Scenario | Sequence[Scenario], setting: Setting | str | None = None, **options: Any
+) -> Tuned:
+    """Once the fabric or its traffic has changed: tune from the setting that runs today, and
+    advise a change only if it gains 3% for sure. `options` are those of `tune`.
+    """
+    scenarios = [scenario] if isinstance(scenario, Scenario) else scenario
+    today = [each.replace(setting=setting_of(each, setting)) for each in scenarios]
+    return tune(today, **{"starts": (), "worth": 0.03, **options})
+
+
+def begin(
+    search: Search, origins: Sequence[Setting], effort: float, sloped: bool
+) -> dict[str, float]:
+    """Size the effort and score the starts, while the gradient compiles. Gives the first slopes."""
+    judge = search.judge
+    (draw,) = judge.draws(1, 0)
+
+    def size() -> None:
+        search.announce("compiling")
+        search.effort = search.effort if search.effort.runs else Effort.of(judge.size_up(), effort)
+
+    def screen() -> None:
+        size()
+        search.score(distinct([*map(search.space.adopt, origins)]), "start", 0)
+
+    if not sloped:
+        screen()
+        return {}
+    if len(judge.parts) > 1:
+        size()  # which tells the phases that are worth a gradient
+    return side_by_side([screen, lambda: elasticities(judge, search.space.names, draw)])[1]
+
+
+def optimize(search: Search, method: str) -> None:
+    starts = [each.setting for each in search.best(search.effort.starts)]
+    if method in BASELINES:
+        BASELINES[method](search, starts)
+    elif method == "descent":
+        descend(search, starts, search.left)
+    else:
+        descend(search, starts, _DESCENT_SHARE * search.left)
+        polish(search, search.best()[0].setting)

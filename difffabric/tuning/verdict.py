@@ -1,0 +1,72 @@
+"""From a finished search to advice: change these knobs, or keep what you have."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+
+from difffabric.dcqcn.setting import Setting
+from difffabric.tuning import choice, evidence, wording
+from difffabric.tuning.objectives import COMPLETION
+from difffabric.tuning.search import Search
+from difffabric.tuning.tuned import Tuned
+
+_STAGES = {"start": "best start", "descent": "after descent"}
+
+
+def conclude(
+    search: Search,
+    presets: Mapping[str, Setting],
+    slopes: Mapping[str, float],
+    worth: float,
+    interrupted: bool,
+) -> Tuned:
+    """After an interruption, only the runs that the advice itself needs are made."""
+    judge, scenarios = search.judge, search.judge.scenarios
+    best, scores = choice.put_to_test(search, choice.ranked(search))
+    refusal = wording.refusal(scores, scenarios, worth)
+
+    search.announce("confirming")
+    before, after = evidence.whole_runs(judge, None if refusal else best)
+    if not refusal and judge.objective.limits.get(COMPLETION, 0) is None:
+        refusal = wording.refusal_on_whole(before, after)
+    answer = scenarios[0].setting if refusal else best
+
+    search.announce("reasons")
+    seeds = 0 if interrupted else search.effort.seeds
+    stages = {
+        name: leader.setting for stage, name in _STAGES.items() for leader in search.best(1, stage)
+    }
+    rivals = {"best found" if refusal else "tuned": best, **stages, **presets}
+    changes = evidence.changes(judge, search.space, answer, slopes, seeds)
+    what_if = pd.DataFrame(columns=["scenario", "what_if", "completion_us", "saved"])
+    if seeds:
+        what_if = evidence.what_if(judge, None if refusal else best, seeds)
+    if not refusal:
+        verdict = wording.advice(scores, len(changes))
+    elif not scores.finished.all(axis=1).any():
+        verdict = "Not every run finishes, under the current setting or under any that was tried."
+    else:
+        verdict = f"Keep what you have: {refusal}"
+    stopped = ["The search was interrupted: this is its best so far."] * interrupted
+    return Tuned(
+        setting=answer,
+        keep=bool(refusal),
+        verdict=verdict,
+        gain=scores.gain(1),
+        reasons=tuple(wording.reasons(changes, what_if, before, bool(refusal))),
+        cautions=(*stopped, *dict.fromkeys(wording.cautions(scenarios, judge.is_dcqcn))),
+        interrupted=interrupted,
+        figures=evidence.figures(judge, scores, 0 if refusal else 1),
+        changes=changes,
+        conditions=evidence.by_condition(scores),
+        rivals=evidence.rivals(judge, rivals, seeds) if seeds else pd.DataFrame(),
+        what_if=what_if,
+        runs=judge.runs,
+        gradients=judge.gradients,
+        seconds=search.seconds,
+        best=best,
+        history=search.history(),
+        scenarios=scenarios,
+        before=tuple(before),
+        after=tuple(before if refusal else after),
+    )

@@ -1,0 +1,121 @@
+"""A verdict and its reasons, in sentences."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from difffabric.engine.results import Result
+from difffabric.scenario import Scenario
+from difffabric.tuning.scores import CONFIDENCE, SLACK, Scores
+
+_NOTABLE = 0.02  # a smaller effect gets no sentence
+
+
+def refusal(
+    scores: Scores,
+    scenarios: Sequence[Scenario],
+    worth: float,
+) -> str | None:
+    """Why the finalist (1) should not replace the current setting (0); None if it should."""
+    gain, objective = scores.gain(1), scores.objective
+    if not scores.finished[1].all():
+        return "under the best setting found, not every run finished."
+    if not scores.finished[0].all():
+        return None
+    if not gain.low > 0:
+        return f"nothing was reliably better. The best setting found {_changes(scores)}."
+    if (excess := scores.excess()[1]).any():
+        scenario, figure = np.unravel_index(excess.argmax(), excess.shape)
+        where = f" in {scenarios[scenario].name}" if len(scenarios) > 1 else ""
+        return (
+            f"the best setting found {_changes(scores)}, but its "
+            f"{objective.figures[figure].label}{where} is "
+            f"{np.expm1(excess.max() + SLACK):.1%} beyond the limit."
+        )
+    if (losing := scores.losing[1]).any():
+        return (
+            f"the best setting found {_changes(scores)}, but makes it "
+            f"{np.expm1(losing.max() + SLACK):.1%} worse with {scores.drawn[losing.argmax()].name}."
+        )
+    if gain.low < worth:
+        return (
+            f"the best setting found {_changes(scores)}, "
+            f"and a change is worth making from {worth:.1%} on."
+        )
+    return None
+
+
+def refusal_on_whole(before: Sequence[Result], after: Sequence[Result]) -> str | None:
+    """A setting that was tuned on phases must not slow the traffic that they stand for."""
+    for old, new in zip(before, after, strict=True):
+        scenario = old._scenario()
+        if scenario.phases and new.completion_us > (1 + SLACK) * old.completion_us:
+            return (
+                f"the best setting for the phases of {scenario.name} takes "
+                f"{new.completion_us:,.0f} us on its whole traffic, against "
+                f"{old.completion_us:,.0f} us today."
+            )
+    return None
+
+
+def advice(scores: Scores, knobs: int) -> str:
+    change = f"Change {knobs} knob{'s' * (knobs != 1)}"
+    if not scores.finished[0].all():
+        stuck = (~scores.finished[0]).sum()
+        return (
+            f"{change}: all {len(scores.condition)} runs then finish, "
+            f"and {stuck} of them did not under the current setting."
+        )
+    return f"{change}: that {_changes(scores)}."
+
+
+def _changes(scores: Scores) -> str:
+    gain, count = scores.gain(1), len(scores.conditions)
+    over = f"the worst of {count} conditions" if scores.worst else f"{count} conditions"
+    return (
+        f"{'improves' if gain.mean >= 0 else 'worsens'} {scores.objective.label} by "
+        f"{abs(gain.mean):.1%} ({CONFIDENCE:.0%} interval of the gain: {gain.low:.1%} to "
+        f"{gain.high:.1%}; {len(scores.condition)} unseen draws"
+        f"{f', {over}' if count > 1 else ''})"
+    )
+
+
+def reasons(
+    changes: pd.DataFrame, what_if: pd.DataFrame, before: Sequence[Result], keep: bool
+) -> Iterator[str]:
+    for result in before:
+        if why := result.idle_reason if result.finished else result.status:
+            yield f"Today in {result._scenario().name}: {why.rstrip('.')}."
+    if len(notable := changes[changes["put_back"] > _NOTABLE].head(3)):
+        each = ", ".join(f"{row.knob} {row.put_back:.0%}" for row in notable.itertuples())
+        yield f"Putting one knob back would make the objective worse by: {each}."
+    if len(steep := changes[changes["slope"].abs() > _NOTABLE]):
+        row = steep.iloc[int(steep["slope"].abs().argmax())]
+        way = "raising" if row["slope"] < 0 else "lowering"
+        yield f"At the current setting the gradient is steepest for {way} {row['knob']}."
+    for name, rows in what_if.groupby("scenario", sort=False):
+        saved = rows.set_index("what_if")["saved"]
+        if np.isfinite(saved).all():
+            above = max(1 / max(1 - saved.pop("bandwidth bound"), 1e-9) - 1, 0)
+            where = f" of {name}" if len(before) > 1 else ""
+            yield (
+                f"{'Completion' if keep else 'After the change, completion'}{where} is "
+                f"{above:.1%} above the bandwidth bound of its routes."
+            )
+            for trouble, share in saved[saved > _NOTABLE].sort_values(ascending=False).items():
+                yield f"With {trouble} it would be {share:.0%} sooner, which no knob can do."
+
+
+def cautions(scenarios: Sequence[Scenario], dcqcn: bool) -> Iterator[str]:
+    for scenario in scenarios:
+        yield from scenario.cautions
+    if not dcqcn:
+        yield "No packet-level data backs this rate law."
+    elif any(each.nic.connectx for each in scenarios):
+        yield (
+            "The model was checked against ns-3, and never against hardware. No packet-level data "
+            "backs the connectx profile: try a new setting on a few hosts first."
+        )
+    else:
+        yield "The model was checked against ns-3, and never against hardware."
