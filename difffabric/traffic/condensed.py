@@ -15,7 +15,7 @@ from difffabric.traffic import compose, thinning
 from difffabric.traffic.exchanges import Exchange, Placement
 from difffabric.traffic.graph import OWN_QUEUE_PAIR, Traffic
 
-PHASE_US = 2000.0
+PHASE_US = 4000.0
 LEAST_SHARE = 0.02  # of the communication; a lighter phase gives its weight to the others
 SIZE_CLASS = 8  # exchanges of one pattern share a phase if their sizes are within this factor
 
