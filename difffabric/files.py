@@ -64,6 +64,7 @@ def read_text(path: PathLike) -> str:
         text = _decoded(_read_bytes(Path(path)))
     text = re.sub(r"\r*\n|\r", "\n", text) if "\r" in text else text
     text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|[\x1a\ufeff\u200b]", "", text)  # colours, stray marks
+    text = re.sub(r"(?m)^```[\w-]* *$", "", text) if "```" in text else text  # pasted from a chat
     return text if text.isascii() else re.sub("[\xa0\u2009\u202f]", " ", text)
 
 

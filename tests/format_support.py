@@ -41,6 +41,7 @@ SAVED = {
     "tabs": lambda text: text.replace(" ", "\t").encode(),
     "blank rows": lambda text: text.replace("\n", "\n \n").encode(),
     "a title": lambda text: f"Cluster B, as of May\n\n{text}".encode(),
+    "a code fence": lambda text: f"```text\n{text}```\n".encode(),
     "lower case": lambda text: text.lower().encode(),
     "no last newline": lambda text: text.rstrip().encode(),
 }

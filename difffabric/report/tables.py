@@ -64,7 +64,7 @@ def about_knob(name: str) -> dict[str, str]:
 
 
 def facts(scenario: Scenario) -> dict[str, str]:
-    fabric, traffic = scenario.fabric, scenario.traffic
+    fabric, traffic, nic = scenario.fabric, scenario.traffic, scenario.nic
     crosses, hosts = traffic.src != traffic.dst, len(fabric.hosts)
     speeds = " and ".join(f"{gbps:g}" for gbps in np.unique(fabric.gbps))
     kinds = ", ".join(dict.fromkeys(each.kind for each in traffic.collectives))
@@ -79,7 +79,10 @@ def facts(scenario: Scenario) -> dict[str, str]:
             f"{_count(int(crosses.sum()), 'message')}, "
             f"{cell(traffic.bytes[crosses].sum() / 1e6)} MB" + (kinds and f": {kinds}")
         ),
-        "NIC": f"{scenario.nic.name}, {scenario.nic.payload_bytes:,.0f} B packets",
+        "NIC": f"{nic.name}, {nic.payload_bytes:,.0f} B packets"
+        + f", {nic.efficiency:.1%} of line rate" * (nic.efficiency < 1)
+        + f", {nic.startup_us:g} us to start a message" * (nic.startup_us > 0)
+        + f", CNPs {nic.cnp_delay_us:g} us late" * (nic.cnp_delay_us > 0),
     }
 
 
