@@ -140,6 +140,7 @@ def split(line: str) -> list[str]:
     if not re.search(r'[,;"#/]', line):
         return line.split()
     line = re.sub(r"(?:^|\s)(?:#|//).*", "", line).strip()
+    line = re.sub(r'^"([^"]*)"[,;]*$', r"\1", line)  # a sheet that holds each line in one cell
     by_comma = not re.search(r"[;\t]|\d +\d", line.replace(", ", ","))
     parting = r"\s;," if by_comma else r"\s;"
     fields = re.findall(rf'"([^"]*)"|([^{parting}]+)', line)

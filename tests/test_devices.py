@@ -116,6 +116,8 @@ def test_a_card_that_runs_another_algorithm_is_a_caution_that_the_export_repeats
     [
         ("\nDCE_TCP_G_P1 1024", "line 2: dce_tcp_g = 1024 is outside 1 to 1,023"),
         ("RPG_AI_RATE_P1", "no DCQCN parameter has a value"),
+        ("", "this is empty"),
+        ('// leaf 3\n{"WRED_PROFILE": {}}', "line 1: not valid JSON"),
         ("Dear team,", "this is no setting"),
         ('{"PORT": {}}', "no WRED_PROFILE"),
         ('{"WRED_PROFILE": ', "not valid JSON"),

@@ -54,6 +54,7 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, saved):
         {"topology": TOPOLOGY + "\nFirst line: total node #, switch node #, link #\n"},
         {"flows": FLOWS.replace(" 100 ", " ").replace(" 200 ", " ")},  # ConWeave's
         {"flows": FLOWS.replace("4000000", "4e6")},
+        {"flows": "".join(f'"{line}"\n' for line in FLOWS.splitlines())},
         {"config": CONFIG.replace("RP_TIMER 300", "RP_TIMER = 300  # as in production")},
     ],
 )
@@ -138,6 +139,7 @@ def test_a_misspelt_key_gets_a_suggestion(tmp_path):
     [
         ("flows", "2\n1", "3\n1", "counts 3 flows, but there are 2"),
         ("flows", "2\n1", "90000000\n1", "needs 1 to 20,000,000"),
+        ("flows", FLOWS, "\n", "flow.txt: the file is empty"),
         ("flows", "2 0 3", "2 3 3", "node 3, which is none of the fabric's 3 hosts"),
         ("flows", "3000000 ", "", "line 3: 5 fields"),
         ("flows", "3000000", "3.000", "line 3: '3.000' can be read in two ways"),

@@ -4,7 +4,8 @@ import re
 from enum import StrEnum
 from pathlib import Path
 
-from difffabric.files import Row, read_text, split
+from difffabric.errors import InputError
+from difffabric.files import Row, at, read_text, split
 from difffabric.formats import connectx, nccl, ns3_config
 from difffabric.formats.ns3_rows import is_data
 
@@ -26,6 +27,9 @@ class Format(StrEnum):
 
 def detect(path: Path) -> Format:
     text = read_text(path)[:_HEAD_CHARACTERS]
+    if not text.strip():
+        with at(path):
+            raise InputError("the file is empty")
     tables = set(re.findall(r"(?m)^[ \t]*\[+[ \t]*(\w+)", text.lower()))
     if tables == {"setting"} or text.lstrip().startswith("{"):
         return Format.SETTING

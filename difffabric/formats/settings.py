@@ -58,7 +58,7 @@ def read_source(source: PathLike, scenario: Scenario) -> Reading:
     if os.path.isdir(path):  # noqa: PTH112
         path = path / "setting.toml"
     text = read_text(path)
-    if text.lstrip().startswith("{"):
+    if text.lstrip().startswith("{") or '"WRED_PROFILE"' in text:
         values = sonic.read_thresholds(path, scenario.fabric)
         return Reading(values, config_db=sonic.read_config_db(path))
     if path.suffix.lower() == ".toml" or re.search(r"(?m)^(format_version\b|\[setting\])", text):
@@ -69,15 +69,15 @@ def read_source(source: PathLike, scenario: Scenario) -> Reading:
         return Reading(*connectx.read_dump(path))
     with at(path):
         raise InputError(
-            "this is no setting; give a setting.toml, the output of `mlxconfig q`, a sysfs dump, "
-            "SONiC's config_db.json or an ns-3 config"
+            f"this is {'no setting' if text.strip() else 'empty'}; give a setting.toml, "
+            "the output of `mlxconfig q`, a sysfs dump, SONiC's config_db.json or an ns-3 config"
         )
 
 
 def _read_ours(path: Path, scenario: Scenario) -> dict[str, Any]:
     document = {key.lower(): value for key, value in read_toml(path).items()}
     with at(path):
-        if (version := document.pop("format_version", VERSION)) != VERSION:
+        if str(version := document.pop("format_version", VERSION)) != str(VERSION):
             raise InputError(
                 f"format_version is {version!r}, and this difffabric reads {VERSION}; upgrade it"
             )
