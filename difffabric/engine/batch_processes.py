@@ -6,7 +6,6 @@ import jax
 import numpy as np
 from jax.experimental.multihost_utils import broadcast_one_to_all, process_allgather
 
-from difffabric.engine.batch_packing import is_key as is_key
 from difffabric.errors import InputError
 
 
