@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -46,8 +47,8 @@ class Condition:
 
     @property
     def varies(self) -> bool:
-        """Whether a seed changes more than the marks."""
-        return bool(self.other_paths or self.slow_links or self.jitter_us)
+        """Whether a seed changes the fabric, so that only runs with one seed compare."""
+        return bool(self.other_paths or self.slow_links)
 
     @property
     def least_speed(self) -> float:
@@ -87,18 +88,23 @@ class Condition:
 
 
 def around(scenarios: tuple[Scenario, ...]) -> tuple[Condition, ...]:
-    """The default conditions. The given one weighs as much as all others together."""
+    """The default conditions. The given one weighs as much as all others together.
+
+    All others have start jitter. In a fluid, senders that start together stay more alike than
+    they do with packets, which hides the rare PFC storms of a setting near the edge.
+    """
+    jittered = partial(Condition, jitter_us=10)
     others = [
-        Condition("later CNPs", cnp_delay_us=max(each.nic.cnp_delay_us for each in scenarios) + 4),
-        Condition("less buffer", buffer=0.75),
-        Condition("degraded links", slow_links=0.125, slow_to=0.9),
-        Condition("start jitter", jitter_us=10),
+        jittered("later CNPs", cnp_delay_us=max(each.nic.cnp_delay_us for each in scenarios) + 4),
+        jittered("less buffer", buffer=0.75),
+        jittered("degraded links", slow_links=0.125, slow_to=0.9),
+        jittered("start jitter"),
     ]
     if any(len(each.fabric.uplinks) and not each.traffic.has_paths for each in scenarios):
-        others.append(Condition("other ECMP draws", other_paths=True))
+        others.append(jittered("other ECMP draws", other_paths=True))
     if any(each.nic.connectx for each in scenarios):  # no packet-level data backs that profile
-        others[0] = Condition("CNPs 55 us late", cnp_delay_us=55, must_gain=True)
-        others.append(Condition("ns-3's NIC", nic="hpcc-ns3", must_gain=True))
+        others[0] = jittered("CNPs 55 us late", cnp_delay_us=55, must_gain=True)
+        others.append(jittered("ns-3's NIC", nic="hpcc-ns3", must_gain=True))
     return (Condition(weight=len(others)), *others)
 
 

@@ -20,6 +20,7 @@ RATE = 0.08  # of each knob's range, in the first step
 _LAST_RATE = 0.25  # as a share of the first
 
 Points = Float[np.ndarray, "start coordinate"]
+Weights = Float[np.ndarray, "start scenario figure"]
 
 
 class Descent:
@@ -36,13 +37,17 @@ class Descent:
     def settings(self) -> list[Setting]:
         return [self.space.snap(point) for point in self.points]
 
-    def step(self, weights: Float[np.ndarray, "start scenario figure"], draw: Draw) -> None:
+    def slopes(self, weights: Weights, draw: Draw) -> Points:
         slopes = np.zeros_like(self.points)
         for start, parts in enumerate(self.judge.slopes(self.settings, weights, draw)):
             for part, slope in parts:
                 by_point = self._chain(part)(self.points[start], slope)
                 slopes[start] += np.nan_to_num(by_point)
         self.judge.gradients += len(slopes)
+        return slopes
+
+    def step(self, weights: Weights, draw: Draw) -> None:
+        slopes = self.slopes(weights, draw)
         slopes *= ~((self.points <= 0) & (slopes > 0) | (self.points >= 1) & (slopes < 0))
         # Norms span five orders of magnitude within one descent, so only the direction counts.
         slopes /= np.linalg.norm(slopes, axis=1, keepdims=True) + 1e-30

@@ -13,6 +13,7 @@ GRADIENT_RUNS = 8  # a gradient of the smooth law takes about as long as this ma
 # A run's time on one core of the benchmark machine, roughly, and the runs that it then gets.
 _STEP_S, _CELL_S = 6e-6, 3e-8
 _RUN_S, _RUNS = (0.006, 0.03, 0.3, 5.0, 20.0), (2400, 1100, 600, 250, 80)
+_SEARCH_SHARE = 0.72
 
 
 def run_seconds(model: Model, steps: float) -> float:
@@ -29,12 +30,16 @@ class Effort(NamedTuple):
     def of(cls, run_s: float, factor: float) -> "Effort":
         return cls(factor * np.exp(np.interp(np.log(run_s), np.log(_RUN_S), np.log(_RUNS))))
 
+    @classmethod
+    def of_search(cls, runs: float) -> "Effort":
+        return cls(runs / _SEARCH_SHARE)
+
     def _part(self, share: float, least: int, most: int) -> int:
         return int(np.clip(round(share * self.runs), least, most))
 
     @property
     def search_runs(self) -> float:
-        return 0.72 * self.runs
+        return _SEARCH_SHARE * self.runs
 
     @property
     def draws(self) -> int:

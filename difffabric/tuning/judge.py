@@ -116,7 +116,7 @@ class Judge:
         ]
 
     def score(self, settings: Sequence[Setting], draws: Sequence[Draw]) -> Scores:
-        """Beside the current setting: on the same draw, or its mean where only marks differ."""
+        """Beside the current setting: on the same draw, or its mean where the fabric is fixed."""
         known = self._current
         new = [
             draw
