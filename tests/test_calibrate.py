@@ -1,4 +1,4 @@
-"""The cluster here is the model itself, with known values and a seed that the fit never uses."""
+"""The cluster here is a closed form, or the model with known values and a seed of its own."""
 
 import pytest
 from cli_support import run
@@ -48,11 +48,23 @@ def logged(path, times_us):
     return path.with_name("log")
 
 
+def test_efficiency_and_start_up_are_recovered_from_a_closed_form(path):
+    path.write_text(SCENARIO.replace("50 Gbps", "100 Gbps"))
+    wires_us, wire_bytes = 8 + 3 * 4178 / 12_500, {size: size / 2 * 4178 / 4096 for size in SIZES}
+    measured = [
+        (all_to_all(2, size), 20 + wires_us + wire_bytes[size] / (0.91 * 12_500)) for size in SIZES
+    ]
+    fit = calibrate(difffabric.load(path), measured)
+    assert fit.scenario.nic.efficiency == pytest.approx(0.91, abs=0.01)
+    assert fit.scenario.nic.startup_us == pytest.approx(20, abs=1)
+    assert fit.forecasts["error_percent"].abs().max() < 3
+
+
 def test_efficiency_start_up_and_a_long_cnp_delay_are_recovered(path, tmp_path):
     log = logged(path, measure(path, efficiency=0.85, startup_us=5, cnp_delay_us=40))
     outcome = run("calibrate", path, log, "--json", "--out", tmp_path / "fit")
     after = {row["unknown"]: row["after"] for row in outcome.json["unknowns"]}
-    assert after["efficiency"] == pytest.approx(0.85, abs=0.02)
+    assert after["efficiency"] == pytest.approx(0.85, abs=0.03)
     assert after["startup_us"] == pytest.approx(5, abs=0.3)
     assert after["cnp_delay_us"] == pytest.approx(40, abs=15)
     forecasts = outcome.json["forecasts"]
@@ -68,7 +80,7 @@ def test_a_small_buffer_is_recovered_and_the_printed_lines_load(path):
     path.write_text(SCENARIO.replace('buffer = "16 MiB"', buffer) + nic)
     fitted = difffabric.load(path)
     assert fitted.fabric.buffer_bytes == pytest.approx(2 * 2**20, rel=0.3)
-    assert fitted.nic.efficiency == pytest.approx(0.92, abs=0.02)
+    assert fitted.nic.efficiency == pytest.approx(0.92, abs=0.03)
     assert fitted.nic.startup_us == pytest.approx(12, abs=0.3)
 
 

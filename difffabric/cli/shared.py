@@ -112,7 +112,9 @@ def show_table(
     for record in records:
         table.add_row(*(_printable(cell(record.get(column))) for column in columns))
     show(f"\n{title}" if title else "")
-    _console().print(table)
+    with (console := _console()).capture() as captured:
+        console.print(table)
+    print(re.sub(r"(?m) +$", "", captured.get()), end="")
 
 
 def emit(document: Any) -> None:

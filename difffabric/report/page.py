@@ -55,7 +55,7 @@ def tuning_page(tuned: Tuned) -> str:
         format_version=VERSION,
         version=version("difffabric"),
         tuned=tuned,
-        tables=tuning.tables(tuned),
+        tables=list(tuning.tables(tuned).items()),
         curve=tuning.plot_curve(tuned) if len(tuned.history) else None,
         runs=[_runs(each, setting) for each in tuned.scenarios],
         commands=[_commands(first, setting, to) for to in exports.FORMATS] if setting else [],

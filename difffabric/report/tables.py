@@ -39,7 +39,8 @@ def hottest_ports(result: Result, count: int = 5) -> pd.DataFrame:
 
 def collectives(result: Result) -> pd.DataFrame:
     """Collectives of one kind and size as one row, with their mean time."""
-    groups = result.collectives().groupby(["name", "ranks", "bytes"], sort=False, as_index=False)
+    table = result.collectives().query("kind != 'iteration'")
+    groups = table.groupby(["name", "ranks", "bytes"], sort=False, as_index=False)
     means = {column: (column, "mean") for column in ("time_us", "busbw_gbytes_s")}
     return groups.agg(count=("kind", "size"), **means)
 
@@ -67,7 +68,7 @@ def facts(scenario: Scenario) -> dict[str, str]:
     fabric, traffic, nic = scenario.fabric, scenario.traffic, scenario.nic
     crosses, hosts = traffic.src != traffic.dst, len(fabric.hosts)
     speeds = " and ".join(f"{gbps:g}" for gbps in np.unique(fabric.gbps))
-    kinds = ", ".join(dict.fromkeys(each.kind for each in traffic.collectives))
+    kinds = ", ".join(dict.fromkeys(c.kind for c in traffic.collectives if c.kind != "iteration"))
     return {
         "fabric": (
             f"{_count(hosts, 'host')} at {fabric.host_gbps:g} Gb/s, "

@@ -1,11 +1,13 @@
 """Numbers as tables show them."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, Literal
 
 Records = Sequence[Mapping[str, Any]]
+_NUMBER = re.compile(r"[+-]?([\d,.]+(e[+-]\d+)?|inf)%?|")
 
 
 def cell(value: Any) -> str:
@@ -28,9 +30,11 @@ def records_of(rows: Any) -> Records:
 
 
 def columns_of(records: Records) -> dict[str, Literal["left", "right"]]:
-    """Each column, and its side: words go to the left, and numbers to the right."""
-    columns = dict.fromkeys(column for record in records for column in record)
+    """Each column that holds anything, and its side: words go to the left, numbers to the right."""
+    names = dict.fromkeys(name for record in records for name in record)
+    columns = {name: [cell(record.get(name)) for record in records] for name in names}
     return {
-        column: "left" if all(isinstance(r.get(column), str | None) for r in records) else "right"
-        for column in columns
+        name: "right" if all(map(_NUMBER.fullmatch, cells)) else "left"
+        for name, cells in columns.items()
+        if any(cells)
     }

@@ -1,7 +1,7 @@
 """The descent that fits a cluster's four unknowns.
 
 The misfit is always the sampled model's, since that one makes the forecasts. The smooth model
-gives its slope, and a trust-region Gauss-Newton descent follows that within the bounds.
+gives its slope, and a Gauss-Newton descent follows that within the bounds.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,7 +27,8 @@ _SEEDS = 2
 _PRIOR = 0.002  # moving an unknown across its range costs as much as this error at one size
 _OUTLIER = 0.02  # an error beyond this pulls no harder
 _CONGESTED_WEIGHT = 0.15  # where delay and buffer matter, the model's own error is larger
-_DESCENT: dict[str, Any] = {"loss": "soft_l1", "f_scale": _OUTLIER, "xtol": 1e-3, "max_nfev": 8}
+_NOISE = 0.05  # an error up to this, under congestion, is no sign of another delay or buffer
+_STEPS = 8  # of one descent
 _GRID = tuple(product((0.03, 0.1, 0.2, 0.35, 0.6), (0.1, 0.3, 0.5, 0.75, 1)))  # delay, buffer
 _POLISH_RUNS = 50
 
@@ -130,20 +131,22 @@ def fit(
     def misfit(point: np.ndarray) -> float:
         return (np.hypot(residuals(point), _OUTLIER) - _OUTLIER).sum()
 
+    def jacobian(point: np.ndarray) -> np.ndarray:
+        slopes = model.slopes(box.values(point)) * box.stretch(point)
+        slopes[congested] = slopes[congested].clip(-1, 1)  # steeper ones are ripples
+        return np.vstack([weight[:, None] * slopes, _PRIOR * np.eye(len(point))])
+
     def descend(point: np.ndarray, free: int) -> np.ndarray:
-        """Move the first `free` unknowns."""
-
-        def moved_residuals(moved: np.ndarray) -> np.ndarray:
-            return residuals(np.append(moved, point[free:]))
-
-        def jacobian(moved: np.ndarray) -> np.ndarray:
-            at = np.append(moved, point[free:])
-            slopes = model.slopes(box.values(at)) * box.stretch(at)
-            slopes[congested] = slopes[congested].clip(-1, 1)  # steeper ones are ripples
-            return np.vstack([weight[:, None] * slopes, _PRIOR * np.eye(len(at))])[:, :free]
-
-        found = least_squares(moved_residuals, point[:free], jacobian, (0, 1), **_DESCENT)
-        return np.append(found.x, point[free:])
+        """Move the first `free` unknowns, for as long as a step, or a part of one, helps."""
+        for _ in range(_STEPS):
+            step = _gauss_newton(point[:free], residuals(point), jacobian(point)[:, :free])
+            step = np.pad(step, (0, len(point) - free))
+            tries = (point + share * step for share in (1, 0.5, 0.2))
+            better = next((each for each in tries if misfit(each) < 0.99 * misfit(point)), None)
+            if better is None:
+                break
+            point = better
+        return point
 
     def polish(point: np.ndarray) -> np.ndarray:
         inward = np.diag(np.where(point > 0.5, -1, 1) * [0.01, 0.002, 0.1, 0.1])
@@ -158,7 +161,7 @@ def fit(
     progress(0.2)
     # Delay and buffer act only under congestion, where the misfit has plateaus and many valleys.
     # So their descent starts from a coarse grid, and they move only if that halves the misfit.
-    if (np.abs(errors(*point)) > _OUTLIER)[congested].any():
+    if (np.abs(errors(*point)) > _NOISE)[congested].any():
         start = min((np.append(point[:2], at) for at in _GRID), key=misfit)
         progress(0.4)
         descended = descend(start, 4)
@@ -167,3 +170,13 @@ def fit(
         point = other if misfit(other) < misfit(point) / 2 else point
     progress(0.9)
     return point, np.array([effect(unknown) for unknown in range(len(point))])
+
+
+def _gauss_newton(point: np.ndarray, residuals: np.ndarray, jacobian: np.ndarray) -> np.ndarray:
+    """The best step within the bounds, were the residuals linear."""
+
+    def after(moved: np.ndarray) -> np.ndarray:
+        return residuals + jacobian @ (moved - point)
+
+    middle = np.full(len(point), 0.5)
+    return least_squares(after, middle, bounds=(0, 1), loss="soft_l1", f_scale=_OUTLIER).x - point
