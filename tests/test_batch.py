@@ -70,3 +70,14 @@ def test_a_batch_too_wide_for_the_memory_is_halved(monkeypatch):
 
     monkeypatch.setattr(batch, "_block", cramped)
     assert batch.spread(jnp.square, np.arange(5), width=8).tolist() == [0, 1, 4, 9, 16]
+
+
+def test_an_accelerator_takes_members_together_and_few_sizes_compile(monkeypatch):
+    monkeypatch.setattr(batch, "on_cpu", lambda: False)
+    monkeypatch.setattr(batch, "lanes", lambda: jax.local_devices()[:1])
+    seen = []
+    with compilations() as compiled:
+        for count in (5, 7, 8):
+            answer = batch.spread(halvings, powers(count, 5.0), 1.0, progress=seen.append, by=5)
+            assert answer["count"].tolist() == list(range(count))
+    assert (len(compiled), seen) == (1, [1, 1, 1])

@@ -50,6 +50,16 @@ def test_settings_go_by_name_as_presets_or_as_changes():
     assert table.loc["b", FIGURES].tolist() == alone(INCAST, INCAST.setting.replace(pmax=1), 7)
 
 
+def test_thresholds_by_group_mix_with_plain_ones_and_get_columns_of_their_own():
+    by_speed = Setting.from_dict(INCAST.setting.to_dict() | {"kmin_kb": {"100G": 30}})
+    table = sweep(INCAST, [by_speed, INCAST.setting], grid={"pmax": [0.5]})
+    assert table["kmin_kb.100G"].tolist() == pytest.approx([30, np.nan], nan_ok=True)
+    assert table.loc[0, FIGURES].tolist() == alone(
+        INCAST, INCAST.setting.replace(kmin_kb=30, pmax=0.5)
+    )
+    assert table.loc[1, FIGURES].tolist() == alone(INCAST, INCAST.setting.replace(pmax=0.5))
+
+
 def test_whole_results_come_on_request():
     result = sweep(INCAST, seeds=2, results=True)["result"][1]
     assert result.finish_us == pytest.approx(np.asarray(simulate(INCAST, seed=1).finish_us))

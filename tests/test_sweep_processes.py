@@ -21,6 +21,16 @@ from difffabric.cli import main
 _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
 main()
 """
+# Runs take milliseconds, so this one dawdles after each chunk, lest it finish before the kill.
+DAWDLING = """
+import time
+from difffabric.cli import backend, main
+backend.prepare()
+from difffabric.engine.sweep_file import SweepFile
+keep = SweepFile.keep
+SweepFile.keep = lambda *given: keep(*given) or time.sleep(60)
+main()
+"""
 
 
 @pytest.fixture
@@ -32,8 +42,8 @@ def start(tmp_path):
     environment.pop("JAX_COORDINATOR_BIND_ADDRESS", None)
     started = []
 
-    def start(*arguments, folder=tmp_path, **variables):
-        command = [sys.executable, "-c", ON_LOOPBACK, "sweep", tmp_path / "incast.toml", *arguments]
+    def start(script, *arguments, folder=tmp_path, **variables):
+        command = [sys.executable, "-c", script, "sweep", tmp_path / "incast.toml", *arguments]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         started.append(subprocess.Popen(command, cwd=folder, env=environment | variables, **pipes))
         return started[-1]
@@ -45,11 +55,11 @@ def start(tmp_path):
 
 
 def test_a_killed_sweep_resumes_with_no_row_repeated_or_lost(start, tmp_path):
-    runs, out = 16 * os.cpu_count() + 200, tmp_path / "rows.parquet"
-    process, deadline = start("--seeds", str(runs), "--out", out), time.monotonic() + 300
+    runs, out = 10 * os.cpu_count(), tmp_path / "rows.parquet"
+    process, deadline = start(DAWDLING, "--seeds", str(runs), "--out", out), time.monotonic() + 300
     while not list(tmp_path.glob("*.parts/*.parquet")):
         assert process.poll() is None and time.monotonic() < deadline
-        time.sleep(0.002)
+        time.sleep(0.05)
     process.kill()
     process.wait()
     kept = sum(len(pd.read_parquet(part)) for part in tmp_path.glob("*.parts/*.parquet"))
@@ -68,8 +78,10 @@ def test_two_processes_give_the_rows_of_one_and_only_the_first_speaks(start, tmp
         port = probe.getsockname()[1]
     (elsewhere := tmp_path / "second").mkdir()
     arguments = ["--grid", "pmax=0.1:1:7", "--seeds", "5", "--out", "rows.csv", "--json", "--join"]
-    first = start(*arguments, f"0/2@127.0.0.1:{port}", JAX_NUM_CPU_DEVICES="2")
-    second = start(*arguments, f"1/2@127.0.0.1:{port}", folder=elsewhere, JAX_NUM_CPU_DEVICES="2")
+    first = start(ON_LOOPBACK, *arguments, f"0/2@127.0.0.1:{port}", JAX_NUM_CPU_DEVICES="2")
+    second = start(
+        ON_LOOPBACK, *arguments, f"1/2@127.0.0.1:{port}", folder=elsewhere, JAX_NUM_CPU_DEVICES="2"
+    )
     (out, err), (silence, _) = first.communicate(timeout=300), second.communicate(timeout=300)
     assert (first.returncode, second.returncode) == (0, 0), err
 

@@ -53,10 +53,14 @@ def take(members: Tree, index: Any) -> Tree:
     return jax.tree.map(lambda leaf: leaf[index], members)
 
 
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
 def lanes() -> list[Any]:
     """The device of each of this process's threads. Cores share one, and so one compilation."""
     devices = jax.local_devices()
-    if devices[0].platform != "cpu":
+    if not on_cpu():
         return devices
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return devices[:1] * (cores or 1)
@@ -81,7 +85,7 @@ def _locally(
     progress: Callable[[float], None] | None,
 ) -> Packed:
     count, devices, x64 = len(members), lanes(), jax.config.jax_enable_x64
-    if devices[0].platform == "cpu":
+    if on_cpu():
         width = width or 1
     else:  # a power of two, so that few batch sizes compile
         width = min(width or _WIDEST, 1 << ((count - 1) // len(devices)).bit_length())

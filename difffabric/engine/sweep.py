@@ -87,15 +87,11 @@ def sweep(
 
 def _chunks(plan: Plan, rows: np.ndarray, short: bool) -> Iterator[np.ndarray]:
     """Chunks that fit memory; `short` ones also end about every `KEEP_EVERY_S`."""
-    lanes = batch.lanes()
     run_bytes = 4 * sum(leaf.nbytes for leaf in jax.tree.leaves(build(plan.scenario)))
-    workers = first_says(len(lanes)) * jax.process_count()
+    workers = first_says(len(batch.lanes())) * jax.process_count()
     most = max(min(CHUNK_BYTES // run_bytes, _MOST_RUNS_A_LANE * workers), workers)
     # An accelerator compiles for each width, so there the size stays put.
-    least = (
-        min(_LEAST_RUNS_A_CORE * workers, most) if short and lanes[0].platform == "cpu" else most
-    )
-    size = least
+    size = least = min(_LEAST_RUNS_A_CORE * workers, most) if short and batch.on_cpu() else most
     while len(rows):
         began = time.monotonic()
         yield rows[:size]

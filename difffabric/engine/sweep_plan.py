@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from difffabric.dcqcn.knobs import KNOBS
+from difffabric.dcqcn.knobs import KNOBS, THRESHOLDS
 from difffabric.dcqcn.law import RateLaw
 from difffabric.dcqcn.setting import Setting
 from difffabric.engine import sweep_axes
@@ -90,22 +90,24 @@ class Plan:
         @cache
         def base(scenario: Scenario, name: Any) -> Setting:
             setting = setting_of(scenario, self.bases[name])
-            return replace(setting, own=own | setting.own)
+            return replace(setting, own=own | setting.own) if own else setting
 
         @cache
         def point(index: int) -> tuple[Scenario, Setting]:
             knobs: Any = values[index]
             scenario = variant(*map(knobs.pop, numbers))
             setting = base(scenario, knobs.pop("setting"))
-            return scenario, setting.replace(**knobs) if knobs else setting
+            if setting.groups or setting.own:
+                return scenario, setting.replace(**knobs)
+            return scenario, replace(setting, **knobs)  # ten times quicker, and runs are short
 
         for index, seed in zip(points.tolist(), self.seeds[seeds].tolist(), strict=True):
             yield Run(*point(index), seed)
 
     def table(self) -> pd.DataFrame:
         """What tells the runs apart: the setting's name, the numbers that differ, and the seed."""
-        settings = [setting_of(self.scenario, base).to_dict() for base in self.bases.values()]
-        knobs = pd.json_normalize(settings).astype(float).set_axis(list(self.bases))
+        settings = [_columns(setting_of(self.scenario, base)) for base in self.bases.values()]
+        knobs = pd.DataFrame(settings, list(self.bases))
         swept = [name for name in knobs.columns if name.split(".")[0] in self.points]
         differing = knobs.loc[:, knobs.nunique(dropna=False) > 1]
         points = self.points.join(differing.drop(columns=swept, errors="ignore"), on="setting")
@@ -165,6 +167,13 @@ def _bases(scenario: Scenario, law: RateLaw, settings: Settings) -> dict[Any, Se
             )
         bases[name if by_number else str(name)] = base
     return bases
+
+
+def _columns(setting: Setting) -> dict[str, float]:
+    values = {name: setting[name] for name in (*KNOBS, *setting.own)}
+    for name in THRESHOLDS if setting.groups else ():
+        values |= zip([f"{name}.{each}" for each in setting.groups], values.pop(name), strict=True)
+    return {name: float(value) for name, value in values.items()}
 
 
 def _seeds(seeds: int | Iterable[int]) -> np.ndarray:
