@@ -143,6 +143,7 @@ def test_a_misspelt_key_gets_a_suggestion(tmp_path):
         ("flows", "2 0 3", "2 3 3", "node 3, which is none of the fabric's 3 hosts"),
         ("flows", "3000000 ", "", "line 3: 5 fields"),
         ("flows", "3000000", "3.000", "line 3: '3.000' can be read in two ways"),
+        ("flows", "2.00001", "2000010", "over the limit of 3,600 s"),
         ("flows", "2.00001", "-1", "line 3: a flow cannot start at -1"),
         ("topology", "4 1 3", "4 1 4", "counts 4 links, but there are 3"),
         ("topology", "4 1 3", "4 2 3", "counts 2 switches, but 1 ids"),

@@ -18,8 +18,8 @@ from difffabric.formats.ns3_config import Config
 from difffabric.formats.ns3_flows import read_flows
 from difffabric.formats.ns3_topology import read_topology
 from difffabric.formats.scenario_file import read_scenario
-from difffabric.scenario import Scenario
-from difffabric.traffic.condensed import Workload
+from difffabric.scenario import MAX_TIME_US, Scenario
+from difffabric.traffic.condensed import Workload, least_time_us
 
 _TRAFFIC = (Format.FLOWS, Format.MESSAGES, Format.WORKLOAD, Format.NCCL)
 _ADVICE = {
@@ -57,6 +57,12 @@ def load(
     else:
         with at(path):
             raise InputError(f"this is {form}; {_ADVICE[form]}")
+    if (least_us := least_time_us(scenario.traffic, scenario.fabric)) > MAX_TIME_US:
+        with at(traffic or path):
+            raise InputError(
+                f"the traffic needs {least_us / 1e6:,.0f} s or more, over the limit of "
+                f"{MAX_TIME_US / 1e6:,.0f} s: check its units, or shorten it"
+            )
     return settings.adopt(scenario, setting)
 
 

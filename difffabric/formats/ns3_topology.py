@@ -6,12 +6,11 @@ from itertools import chain
 import numpy as np
 
 from difffabric.errors import InputError
+from difffabric.fabric.builders import MAX_LINKS
 from difffabric.fabric.topology import MAX_NODES, Fabric, Kind
 from difffabric.files import PathLike, Row, at
 from difffabric.formats import ns3_rows
 from difffabric.formats.ns3_rows import natural
-
-MAX_LINKS = 1_000_000
 
 
 def read_topology(path: PathLike) -> Fabric:
