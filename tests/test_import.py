@@ -10,12 +10,13 @@ assert "jax" not in sys.modules and dict(os.environ) == environment
 import jax
 from jax._src import xla_bridge
 environment, settings = dict(os.environ), dict(jax.config.values)
+from difffabric import Scenario, Setting, load, simulate, sweep, tune, validate
+assert not {"matplotlib", "flax"} & set(sys.modules), "only plots and sync may load these"
 for name in difffabric.__all__:
     getattr(difffabric, name)
 assert {name: jax.config.values[name] for name in settings} == settings
 assert dict(os.environ) == environment
 assert not xla_bridge.backends_are_initialized(), "too late to choose devices or join a job"
-assert not {"matplotlib", "flax"} & set(sys.modules)
 """
 
 
