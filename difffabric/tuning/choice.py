@@ -26,7 +26,8 @@ def finalists(search: Search) -> list[Setting]:
     leaders = [search.best(1, stage)[0].setting for stage in stages]
     nominees = search.nominees[::-2][: max(count // 3, 1)]
     lucky = [each.setting for each in search.best(4 * count)]
-    return distinct([*nominees, *leaders, *lucky])[: max(count, len(leaders) + 1)]
+    safe = [each.setting for each in search.best_within_limits(max(count // 6, 1))]
+    return distinct([*nominees, *safe, *leaders, *lucky])[: max(count, len(leaders) + 1)]
 
 
 def ranked(search: Search) -> list[Setting]:
@@ -37,7 +38,8 @@ def ranked(search: Search) -> list[Setting]:
         count = max(search.effort.final_runs // len(settings), 2)
         everywhere = judge.summary == "worst" or count >= len(judge.conditions)
         scores = judge.score(settings, judge.survey(count) if everywhere else judge.draws(count))
-        order = np.argsort(scores.change + 10 * scores.fault(_MARGIN), kind="stable")
+        loss = scores.change + search.penalty * scores.fault(_MARGIN)
+        order = np.lexsort([loss, scores.fault() > 0])
         settings = [settings[index] for index in order]
         if len(settings) < search.effort.finalists or len(settings) <= _TRIALS + 1:
             return settings

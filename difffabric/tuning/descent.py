@@ -1,23 +1,24 @@
 """Adam on the smooth model's gradient, from several starts at once."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
-from typing import Any
 
 import jax
 import numpy as np
 import optax
 from jaxtyping import Float
 
+from difffabric.dcqcn.knobs import THRESHOLDS
 from difffabric.dcqcn.setting import Setting
 from difffabric.tuning.effort import GRADIENT_RUNS
 from difffabric.tuning.judge import Judge, Part
-from difffabric.tuning.scores import PENALTY, Draw
-from difffabric.tuning.search import Search
-from difffabric.tuning.space import Space
+from difffabric.tuning.scores import Draw
+from difffabric.tuning.search import PENALTY, Search
+from difffabric.tuning.space import Point, Space
 
 RATE = 0.08  # of each knob's range, in the first step
-_LAST_RATE = 0.25  # as a share of the first
+_LAST_RATE = 0.02
+_adam = optax.scale_by_adam(b1=0.7, b2=0.95)
+_init, _update = jax.jit(_adam.init), jax.jit(_adam.update)
 
 Points = Float[np.ndarray, "start coordinate"]
 Weights = Float[np.ndarray, "start scenario figure"]
@@ -29,35 +30,38 @@ class Descent:
     def __init__(self, judge: Judge, space: Space, starts: Sequence[Setting], steps: int) -> None:
         self.judge, self.space = judge, space
         self.points: Points = np.array([space.encode(each) for each in starts])
-        adam = optax.adam(optax.linear_schedule(RATE, _LAST_RATE * RATE, steps), b1=0.7, b2=0.95)
-        self._state, self._update = jax.jit(adam.init)(self.points), jax.jit(adam.update)
-        self._chain = cache(lambda part: jax.jit(jax.grad(lambda *both: self._dot(part, *both))))
+        self._rates = iter(np.linspace(RATE, _LAST_RATE, steps))
+        self._state = _init(self.points)
 
     @property
     def settings(self) -> list[Setting]:
         return [self.space.snap(point) for point in self.points]
 
     def slopes(self, weights: Weights, draw: Draw) -> Points:
-        slopes = np.zeros_like(self.points)
-        for start, parts in enumerate(self.judge.slopes(self.settings, weights, draw)):
-            for part, slope in parts:
-                by_point = self._chain(part)(self.points[start], slope)
-                slopes[start] += np.nan_to_num(by_point)
-        self.judge.gradients += len(slopes)
-        return slopes
+        by_start = self.judge.slopes(self.settings, weights, draw)
+        self.judge.gradients += len(by_start)
+        by_value = [sum(self._by_value(*each) for each in parts) for parts in by_start]
+        return np.nan_to_num(by_value, posinf=0, neginf=0) * [*map(self.space.stretch, self.points)]
 
     def step(self, weights: Weights, draw: Draw) -> None:
         slopes = self.slopes(weights, draw)
         slopes *= ~((self.points <= 0) & (slopes > 0) | (self.points >= 1) & (slopes < 0))
         # Norms span five orders of magnitude within one descent, so only the direction counts.
         slopes /= np.linalg.norm(slopes, axis=1, keepdims=True) + 1e-30
-        moves, self._state = self._update(slopes, self._state)
-        self.points = np.clip(self.points + np.asarray(moves), 0, 1)
+        direction, self._state = _update(slopes, self._state)
+        self.points = np.clip(self.points - next(self._rates) * np.asarray(direction), 0, 1)
 
-    def _dot(self, part: Part, point: jax.Array, slope: Setting) -> Any:
-        """Its gradient by the point carries a slope by the engine's setting into the space."""
-        setting = self.judge.for_engine(part, self.space.decode(point))
-        return sum((setting[name] * slope[name]).sum() for name in self.space.names)
+    def _by_value(self, part: Part, slope: Setting) -> Point:
+        """The engine's slopes by each port's thresholds, summed over the ports of a group."""
+        base, slopes = self.space.base, []
+        group = np.append(part.scenario.group_of_ports(base), 0)
+        scale = self.judge.for_engine(part, base.replace(**dict.fromkeys(THRESHOLDS, 1)))
+        for name in self.space.names:
+            each = np.atleast_1d(slope[name])
+            if len(each) > 1:
+                each = np.bincount(group, each * scale[name], np.size(base[name]))
+            slopes.append(each)
+        return np.concatenate(slopes)
 
 
 def descend(search: Search, starts: Sequence[Setting], runs: float) -> None:

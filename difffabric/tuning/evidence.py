@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from difffabric.dcqcn.knobs import THRESHOLDS
 from difffabric.dcqcn.setting import Setting
 from difffabric.engine.model import build
 from difffabric.engine.results import Result
@@ -59,7 +58,7 @@ def changes(
 ) -> pd.DataFrame:
     """Each changed knob, with how much worse the objective is when it alone is put back."""
     before, after = judge.scenarios[0].setting.to_dict(), answer.to_dict()
-    before = space.base.to_dict() | {name: before[name] for name in THRESHOLDS}
+    before, after = (space.base.to_dict() | each for each in (before, after))
     names = [name for name in space.names if before[name] != after[name]]
     worse: Any = np.full(len(names), np.nan)
     if names and seeds:

@@ -82,7 +82,8 @@ def _losses(search: Search, stage: str) -> Callable[[Any], Any]:
     def losses(points: np.ndarray) -> np.ndarray:
         if search.left <= 0:
             raise _SpentError
-        return search.score([*map(search.space.snap, points)], stage, next(steps), draws).loss
+        settings = [*map(search.space.snap, points)]
+        return search.losses(search.score(settings, stage, next(steps), draws))
 
     return losses
 
@@ -112,7 +113,8 @@ def _cma(
     while search.left > 0:
         points = strategy.ask()
         scores = search.score([*map(setting, points)], stage, strategy.countiter)
-        strategy.tell(points, scores.loss.tolist())
+        strategy.tell(points, search.losses(scores).tolist())
+        search.adapt(scores)
         search.nominees.append(setting(strategy.result.xfavorite))
 
 

@@ -12,7 +12,6 @@ from difffabric.tuning.conditions import Condition
 from difffabric.tuning.objectives import Objective
 
 SLACK = 0.002  # a figure this near its limit keeps it: the model resolves no less
-PENALTY = 3.0  # in the search, 1% over a limit weighs as 3% of the objective
 CONFIDENCE = 0.95
 
 PerSetting = Float[np.ndarray, " setting"]
@@ -98,10 +97,6 @@ class Scores:
         """0 for a setting that keeps every limit, and finishes."""
         broken = self.excess(errors).sum(axis=(1, 2)) + self.losing.sum(axis=1)
         return broken + 0.1 * (~self.finished).mean(axis=1)
-
-    @property
-    def loss(self) -> PerSetting:
-        return self.change + PENALTY * self.fault()
 
     def gain(self, setting: int, condition: int | None = None) -> Gain:
         """With Student's interval, under one condition or as the loss takes them together."""

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from heapq import nsmallest
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +16,13 @@ from difffabric.tuning.judge import Judge
 from difffabric.tuning.scores import Draw, Scores
 from difffabric.tuning.space import Space
 
+PENALTY = 3.0  # at first, 1% over a limit weighs as 3% of the objective
+
 
 class Candidate(NamedTuple):
     setting: Setting
-    loss: float
+    change: float  # the logarithm of the objective's ratio to the current setting's
+    fault: float  # by how much it breaks limits
     stage: str
     start: int
     step: int
@@ -37,6 +41,7 @@ class Search:
     on_best: Callable[[Setting], None] = lambda setting: None
     tried: list[Candidate] = field(default_factory=list)
     nominees: list[Setting] = field(default_factory=list)  # an optimizer's own answers, best last
+    penalty: float = PENALTY
     began: float = field(default_factory=time.perf_counter)
 
     @property
@@ -64,31 +69,44 @@ class Search:
     ) -> Scores:
         """Score the settings in sampled mode on the same draws, and note them."""
         self.announce(stage)
-        judge, before = self.judge, self.best()
+        judge, before = self.judge, self.best_within_limits()
         scores = judge.score(settings, draws or self.draws())
         self.tried += [
-            Candidate(setting, loss, stage, i, step, judge.runs, judge.gradients, self.seconds)
-            for i, (setting, loss) in enumerate(zip(settings, scores.loss, strict=True))
+            Candidate(*found, stage, place, step, judge.runs, judge.gradients, self.seconds)
+            for place, found in enumerate(zip(settings, scores.change, scores.fault(), strict=True))
         ]
-        if (best := self.best()[0]).loss < min([0, *(each.loss for each in before)]):
-            self.on_best(best.setting)
+        if (best := self.best_within_limits()) and best[0] is not (before or [None])[0]:
+            self.on_best(best[0].setting)
         return scores
+
+    def losses(self, scores: Scores) -> np.ndarray:
+        return scores.change + self.penalty * scores.fault()
+
+    def adapt(self, scores: Scores) -> None:
+        """Raise the penalty while breaking a limit pays, and lower it again when it does not."""
+        leaders = np.argsort(self.losses(scores))[:3]
+        pays = np.median(scores.fault()[leaders]) > 0
+        self.penalty = float(np.clip(self.penalty * (1.4 if pays else 0.8), PENALTY, 1000))
 
     def best(self, count: int = 1, stage: str | None = None) -> list[Candidate]:
         among = [each for each in self.tried if stage in (None, each.stage)]
-        return sorted(among, key=lambda each: each.loss)[:count]
+        return nsmallest(count, among, key=lambda each: each.change + self.penalty * each.fault)
+
+    def best_within_limits(self, count: int = 1) -> list[Candidate]:
+        among = [each for each in self.tried if each.change < 0 and not each.fault]
+        return nsmallest(count, among, key=lambda each: each.change)
 
     def history(self) -> pd.DataFrame:
         """A row for each candidate. A loss of 1 is the current setting's; a threshold that differs
         from port to port is given as its median.
         """
         rows = [
-            {name: value for name, value in each._asdict().items() if name != "setting"}
-            | {"loss": np.exp(each.loss)}
+            {name: getattr(each, name) for name in Candidate._fields[3:]}
+            | {"loss": np.exp(each.change + PENALTY * each.fault), "within_limits": not each.fault}
             | {name: np.median(each.setting[name]) for name in (*KNOBS, *each.setting.own)}
             for each in self.tried
         ]
-        return pd.DataFrame(rows, columns=None if rows else list(Candidate._fields[1:]))
+        return pd.DataFrame(rows)
 
 
 def distinct(settings: Sequence[Setting]) -> list[Setting]:

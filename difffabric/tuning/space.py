@@ -27,21 +27,20 @@ class Axis(NamedTuple):
 
     @property
     def shift(self) -> float:
-        """Keeps the logarithm finite for a knob that reaches 0."""
-        return 0.0 if self.low.min() > 0 else max(self.knob.grid, self.high.max() / 100)
+        """Keeps the logarithm finite for a knob that reaches 0, and a flag's nearly linear."""
+        low, high = self.low.min(), self.high.max()
+        return 0.0 if low > 0 else max(10 * self.knob.grid, (high - low) / 100) - low
+
+    @property
+    def span(self) -> np.ndarray:
+        return np.log((self.high + self.shift) / (self.low + self.shift))
 
     def value(self, unit: Any, xp: Any) -> Any:
-        if self.low.min() == 0 and self.high.max() <= 1:
-            return unit * self.high
-        low, high = np.log(self.low + self.shift), np.log(self.high + self.shift)
-        return xp.exp(low + unit * (high - low)) - self.shift
+        return (self.low + self.shift) * xp.exp(unit * self.span) - self.shift
 
     def unit(self, value: np.ndarray) -> np.ndarray:
-        value = np.clip(value, self.low, self.high)
-        if self.low.min() == 0 and self.high.max() <= 1:
-            return value / np.maximum(self.high, 1e-12)
-        span = np.log((self.high + self.shift) / (self.low + self.shift))
-        return np.log((value + self.shift) / (self.low + self.shift)) / np.maximum(span, 1e-12)
+        ratio = (np.clip(value, self.low, self.high) + self.shift) / (self.low + self.shift)
+        return np.log(ratio) / np.maximum(self.span, 1e-12)
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +103,12 @@ class Space:
     def decode(self, point: Any) -> Setting:
         """Differentiable, and off the grid."""
         return self._setting(self._values(point, jnp), jnp)
+
+    def stretch(self, point: Point) -> Point:
+        """How fast each knob grows with its coordinate."""
+        values = self._values(point, np).values()
+        rates = [(value + a.shift) * a.span for a, value in zip(self.axes, values, strict=True)]
+        return np.concatenate([*map(np.ravel, rates)])
 
     def snap(self, point: Point) -> Setting:
         """The nearest setting that devices can hold."""
