@@ -6,14 +6,12 @@ from pydantic import Field
 
 from difffabric.dcqcn.knobs import KNOBS
 from difffabric.dcqcn.setting import Setting
-from difffabric.errors import InputError
 from difffabric.files import PathLike
 from difffabric.formats import settings
 from difffabric.formats.scenario_fabric import read_fabric, read_nic
 from difffabric.formats.scenario_tables import Section, Table, Time, Whole, spelling
 from difffabric.formats.scenario_traffic import read_traffic
-from difffabric.scenario import MAX_TIME_US, Scenario
-from difffabric.traffic.condensed import least_time_us
+from difffabric.scenario import Scenario
 
 
 class _Top(Table):
@@ -37,11 +35,6 @@ def read_scenario(path: PathLike) -> Scenario:
     run, nic, fabric = top.table("run").parse(_Run), read_nic(top), read_fabric(top)
     workload = read_traffic(top, fabric, ecmp_seed=run.ecmp_seed or 0)
     with top.at():
-        if (least_us := least_time_us(workload.traffic, fabric)) > MAX_TIME_US:
-            raise InputError(
-                f"the traffic needs {least_us / 1e6:,.0f} s or more, over the limit of "
-                f"{MAX_TIME_US / 1e6:,.0f} s: check its units, or shorten it"
-            )
         scenario = Scenario(
             fabric,
             workload.traffic,
