@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from difffabric.dcqcn.setting import By, Setting, speed_group, tier_group
 from difffabric.errors import InputError
 from difffabric.fabric.topology import Fabric
 from difffabric.traffic.graph import Traffic
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MAX_TIME_US = 3.6e9  # an hour
 
@@ -105,6 +108,16 @@ class Scenario:
                 )
             index[self.fabric.marks] = [place[group] for group in wanted]
         return index
+
+    def plot(self) -> "Figure":
+        from difffabric.report.plots import plot_scenario
+
+        return plot_scenario(self)
+
+    def _repr_html_(self) -> str:
+        from difffabric.report.notebook import scenario_html
+
+        return scenario_html(self)
 
     def __repr__(self) -> str:
         return f"Scenario({self.name!r}, {self.fabric}, {self.traffic}, nic={self.nic.name!r})"

@@ -1,5 +1,6 @@
 """DCQCN as a NIC runs it: real timers, whole packets and random marks. The law that we trust."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -155,7 +156,7 @@ def _increase(p: Parameters, s: State, seen: Feedback, elapsed_us: PerSlot) -> S
     rise_mbps = (rising - hyper) * p.ai_mbps + hyper * p.hai_mbps
     target_mbps = jnp.minimum(s.target_mbps + rise_mbps, seen.line_mbps)
     # Each event halves the rate's distance from a target that rose by an equal part before it.
-    left = jnp.exp2(-events)
+    left = jnp.exp(-math.log(2) * events)
     part_mbps = (target_mbps - s.target_mbps) / jnp.maximum(events, 1)
     behind_mbps = (s.target_mbps - s.rate_mbps) * left + part_mbps * (1 - left)
     rate_mbps = jnp.where(events > 0, target_mbps - behind_mbps, s.rate_mbps)

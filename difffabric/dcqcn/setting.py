@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import jax
 import numpy as np
@@ -12,6 +12,9 @@ import numpy as np
 from difffabric.dcqcn.knobs import KNOBS, THRESHOLDS, Knob
 from difffabric.dcqcn.presets import preset_values
 from difffabric.errors import InputError, unknown
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 By = Literal["fabric", "speed", "tier", "port"]
 Value = Any  # a float array: NumPy's, JAX's or a tracer
@@ -113,6 +116,16 @@ class Setting:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Setting) and self.to_dict() == other.to_dict()
+
+    def plot(self) -> "Figure":
+        from difffabric.report.plots import plot_setting
+
+        return plot_setting(self)
+
+    def _repr_html_(self) -> str | None:
+        from difffabric.report.notebook import setting_html
+
+        return setting_html(self)
 
     def __repr__(self) -> str:
         return f"Setting({', '.join(f'{k}={self[k]}' for k in (*KNOBS, *self.own))})"

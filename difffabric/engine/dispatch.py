@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from difffabric.engine.finish import Finished
-from difffabric.engine.network import Paths, PerSlot, Scalar, take
+from difffabric.engine.indexing import take
+from difffabric.engine.network import Paths, PerSlot, Scalar
 from difffabric.engine.schedule import Schedule
 from difffabric.engine.state import Orders
 

@@ -34,6 +34,8 @@ def out_of_time(scenario: Scenario, at_us: float, unfinished: np.ndarray, stuck:
 def never_marked(scenario: Scenario, peak_kb: np.ndarray) -> str:
     peak = peak_kb[scenario.fabric.marks].max(initial=0)
     window = ", as the window holds senders back" if scenario.setting.window > 0 else ""
+    if (scenario.traffic.src == scenario.traffic.dst).all():
+        return "DCQCN never acted: no message crosses the network"
     if peak < 1:
         return f"DCQCN never acted: no queue formed at any port that marks{window}"
     return f"DCQCN never acted: the longest queue, {peak:,.0f} KB, stayed below kmin{window}"

@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from difffabric.engine.network import Paths, PerPort, PerSlot, Scalar, take
+from difffabric.engine.indexing import once, take
+from difffabric.engine.network import Network, Paths, PerPort, PerSlot, Scalar
 from difffabric.engine.nic import Sent
 
 _NOWHERE = -1
@@ -17,7 +19,7 @@ class LastByte(NamedTuple):
 
     @classmethod
     def none(cls, slots: int) -> "LastByte":
-        return cls(jnp.full(slots, _NOWHERE), jnp.zeros(slots))
+        return cls(jnp.full(slots, _NOWHERE, int), jnp.zeros(slots))
 
     @property
     def under_way(self) -> Bool[Array, " slot"]:
@@ -37,27 +39,34 @@ class Finished(NamedTuple):
 
 
 def follow(
+    network: Network,
     byte: LastByte,
     paths: Paths,
     sent: Sent,
-    wait_us: PerPort,
-    open_share: PerPort,
+    queue: PerPort,
+    service: PerPort,
     dt: Scalar,
-    step_us: Scalar,
 ) -> tuple[LastByte, Finished]:
-    """`wait_us` is each port's queue over its full speed, and `open_share` what it had of that."""
-    trip = jnp.concatenate([paths.data, paths.ack])
-    end, nowhere = len(trip), len(wait_us) - 1
-    port = jnp.where(jnp.arange(end)[:, None] == byte.hop, trip, nowhere).min(axis=0)
-    pace = jnp.where(port == nowhere, 1, take(open_share, port))
-    # From here on the clock counts from the end of this step: at 0 or less, the byte moves on.
-    ahead_us = byte.ahead_us - pace * dt
-    clock_us = jnp.where(ahead_us > 0, ahead_us, ahead_us / jnp.maximum(pace, 1e-6))
-    clock_us = jnp.where(sent.last, sent.last_us - dt, clock_us)
-    hop = jnp.where(sent.last, 0, byte.hop)
-    for place, delay_us in enumerate([*take(wait_us, trip[1:]), paths.rtt_us]):
-        moves = (hop == place) & (clock_us <= 0)
-        hop, clock_us = hop + moves, clock_us + moves * delay_us
-    done = (hop == end) & (clock_us <= step_us)
-    after = LastByte(hop, jnp.where(hop == _NOWHERE, 0, clock_us)).without(done)
-    return after, Finished(done, clock_us)
+    """`queue` and `service` are each port's bytes, waiting and allowed to leave in this step."""
+    end, nowhere = len(paths.data) + len(paths.ack), network.ports - 1
+
+    def onwards() -> LastByte:
+        trip, speed = jnp.concatenate([paths.data, paths.ack]), network.speed * network.efficiency
+        port = jnp.full_like(byte.hop, nowhere)
+        for place, ports in enumerate(trip):
+            port = jnp.where(byte.hop == place, ports, port)
+        pace = jnp.where(port == nowhere, 1, take(service / (speed * dt), port))
+        # From here on the clock counts from the end of this step: at 0 or less, the byte moves on.
+        ahead_us = byte.ahead_us - pace * dt
+        clock_us = jnp.where(ahead_us > 0, ahead_us, ahead_us / jnp.maximum(pace, 1e-6))
+        clock_us = jnp.where(sent.last, sent.last_us - dt, clock_us)
+        hop, clock_us = once((jnp.where(sent.last, 0, byte.hop), clock_us))
+        first, under_way = hop, hop != _NOWHERE
+        for place, delay_us in enumerate([*take(queue / speed, trip[1:]), paths.rtt_us]):
+            moves = under_way & (first <= place) & (clock_us <= 0)
+            hop, clock_us = hop + moves, clock_us + jnp.where(moves, delay_us, 0)
+        return LastByte(hop, jnp.where(under_way, clock_us, 0))
+
+    byte = jax.lax.cond((sent.last | byte.under_way).any(), onwards, lambda: byte)
+    done = (byte.hop == end) & (byte.ahead_us <= network.step_us)
+    return byte.without(done), Finished(done, byte.ahead_us)

@@ -1,15 +1,17 @@
 """A whole run: a while loop over chunks of steps, until every message has finished."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
 from difffabric.dcqcn.law import RateLaw
 from difffabric.dcqcn.setting import Setting
+from difffabric.engine import checkpointed
 from difffabric.engine.dispatch import NOT_YET, Progress, note_finishes, order_starts
 from difffabric.engine.finish import Finished
 from difffabric.engine.model import Model
@@ -20,7 +22,6 @@ from difffabric.engine.state import State, give, init, law_of
 from difffabric.engine.step import step
 
 CHUNK = 32  # steps between two looks at whether the run has ended
-_CHECKPOINT_BYTES = 2**30  # what a gradient may keep of the run, however long it is
 
 
 class Run(NamedTuple):
@@ -41,15 +42,11 @@ def run(
 ) -> Result:
     """Pure, so it composes with `jit`, `vmap` and, under a smooth law, `grad`."""
     paths, begun = begin(model, setting, seed, mode, series)
-    body = partial(_chunk, model, paths, exact)
+    body = partial(_chunk, exact)
     if begun.state.law.smooth:
-        from equinox.internal import while_loop  # slow to import, and only gradients need it
-
-        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(begun))
-        checkpoints = min(max(_CHECKPOINT_BYTES // size, 8), 128)
-        ended = while_loop(_running, body, begun, kind="checkpointed", checkpoints=checkpoints)
+        ended = checkpointed.while_loop(_running, body, (model, paths), begun)
     else:
-        ended = jax.lax.while_loop(_running, body, begun)
+        ended = jax.lax.while_loop(_running, partial(body, (model, paths)), begun)
     return end(model, paths, ended, exact)
 
 
@@ -70,7 +67,7 @@ def resume(model: Model, paths: Paths, run: Run, until_steps: ArrayLike) -> Run:
     """Go on for a while, so that the host can report progress."""
     return jax.lax.while_loop(
         lambda run: _running(run) & (run.state.steps < until_steps),
-        partial(_chunk, model, paths, False),
+        partial(_chunk, False, (model, paths)),
         run,
     )
 
@@ -83,12 +80,14 @@ def _running(run: Run) -> Bool[Array, ""]:
     return run.outcome == Outcome.RUNNING
 
 
-def _chunk(model: Model, paths: Paths, exact: bool, run: Run) -> Run:
+def _chunk(exact: bool, given: tuple[Model, Paths], run: Run) -> Run:
+    model, paths = given
     network = model.network
     limit_tick = (model.limit_us / network.step_us).astype(int)
-    after, _ = jax.lax.scan(
-        lambda run, _: (_step(model, paths, exact, limit_tick, run), None), run, length=CHUNK
-    )
+    one = partial(_step, model, paths, exact, limit_tick)
+    if run.state.law.smooth:
+        one = jax.checkpoint(one, prevent_cse=False, policy=_is_dear)
+    after, _ = jax.lax.scan(lambda run, _: (one(run), None), run, length=CHUNK)
     state, now_us = after.state, after.state.tick * network.step_us
     # In a deadlock, paused ports hold bytes, and none of them has sent for a whole chunk.
     stuck = state.ingress.paused & (state.pages.bytes > 0)
@@ -106,6 +105,11 @@ def _chunk(model: Model, paths: Paths, exact: bool, run: Run) -> Run:
         Outcome.RUNNING,
     )
     return after._replace(outcome=outcome.astype(int))
+
+
+def _is_dear(primitive: Primitive, *inputs: Any, **_: Any) -> bool:
+    """What a gradient keeps of a step. Plain arithmetic is quicker to do again than to store."""
+    return primitive.name in ("gather", "scatter-add")
 
 
 def _step(model: Model, paths: Paths, exact: bool, limit_tick: Int[Array, ""], run: Run) -> Run:

@@ -2,15 +2,20 @@
 
 A mark rides behind the data through the rest of its route, and returns through the queues of the
 ACK's route. So a sender looks up what was delivered, and how ports were marking, that long ago.
+A smooth law hears the marks through two first-order lags instead, so that a delay has a gradient.
 """
 
+import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from difffabric.dcqcn.setting import Setting
-from difffabric.engine.network import Network, Paths, PerPort, PerSlot, take
+from difffabric.engine.indexing import once, take
+from difffabric.engine.network import Network, Paths, PerPort, PerSlot, Scalar
+from difffabric.engine.queues import PerHop
 
 _NEVER_BYTES = 1e15
 _RAMP = 0.1  # smooth laws see the jump at kmax spread over this share of kmax
@@ -34,70 +39,82 @@ class Thresholds(NamedTuple):
 
 
 class History(NamedTuple):
-    """Rings with a row for each recent step."""
+    """Flat rings with a row for each recent step; or, for a smooth law, the lags."""
 
-    chance: Float[Array, "step port"]
-    delivered: Float[Array, "step slot"]  # bytes a microsecond
+    chance: Float[Array, " step*port"]
+    delivered: Float[Array, " step*slot"]  # bytes a microsecond
+    lagged: tuple[PerHop, ...]
     lag: Int[Array, " slot"]  # the steps by which feedback was late, last time
 
     @classmethod
-    def empty(cls, network: Network, slots: int) -> "History":
-        rows = network.history
-        return cls(
-            jnp.zeros((rows, network.ports)), jnp.zeros((rows, slots)), jnp.zeros(slots, int)
-        )
+    def empty(cls, network: Network, hops: int, slots: int, smooth: bool) -> "History":
+        lag = jnp.zeros(slots, int)
+        if smooth:
+            return cls(jnp.zeros(0), jnp.zeros(0), (jnp.zeros((hops, slots)),) * 2, lag)
+        chance = jnp.zeros(network.history * network.ports)
+        return cls(chance, jnp.zeros(network.return_history * slots), (), lag)
+
+
+class Heard(NamedTuple):
+    """What comes home to each sender in this step."""
+
+    acknowledged: PerSlot  # bytes a microsecond
+    marked: PerSlot  # the chance that they were
+    waited_us: PerSlot  # in the data's queues
 
 
 def chance(thresholds: Thresholds, queue: PerPort, smooth: bool) -> PerPort:
     kmin, kmax, pmax = thresholds
     slope = pmax * jnp.clip((queue - kmin) / jnp.maximum(kmax - kmin, 1), 0, 1)
     above = jnp.clip((queue - kmax) / (_RAMP * kmax + 1), 0, 1) if smooth else queue > kmax
-    return slope + above * (1 - slope)
+    return once(slope + above * (1 - slope))
 
 
-def remember(
-    history: History, steps: Int[Array, ""], chance: PerPort, delivered: PerSlot
-) -> History:
-    row = steps & (len(history.chance) - 1)
-    return history._replace(
-        chance=history.chance.at[row].set(chance),
-        delivered=history.delivered.at[row].set(delivered),
-    )
-
-
-def recall(
+def carry_home(
     network: Network,
     history: History,
     steps: Int[Array, ""],
     paths: Paths,
+    chance: PerPort,
     age_us: PerPort,
+    delivered: PerSlot,
     return_us: PerSlot,
-    smooth: bool,
-) -> tuple[History, PerSlot, PerSlot, PerSlot]:
-    """The rate at which bytes are acknowledged now, the chance that they were marked, and the
-    time that they waited. `return_us` is the feedback's delay outside the data's queues.
+    dt: Scalar,
+) -> tuple[History, Heard]:
+    """Note this step's marks and deliveries, and hear those that come home now.
+
+    `return_us` is the feedback's delay outside the data's queues.
     """
-    rows, step_us = network.history, network.step_us
+    ports, slots = paths.data[1:], len(delivered)
+    behind_us = [jnp.zeros(slots)]  # the wait behind each hop, from the NIC's to the last's
+    for here_us in list(take(age_us, ports))[::-1]:
+        behind_us.insert(0, behind_us[0] + here_us)
+    late_us = return_us + jnp.stack(behind_us[1:])
 
-    def look(ring: Array, lag: Array, column: Array) -> Array:
-        at = ring.at[(steps - lag) & (rows - 1), column]
-        return at.get(mode="promise_in_bounds", wrap_negative_indices=False)
+    def in_steps(delay_us: Array, rows: int) -> Array:
+        return jnp.minimum(delay_us * (1 / network.step_us) + 0.5, rows - 1).astype(int)
 
-    def in_steps(delay_us: Array) -> Array:
-        return jnp.minimum(delay_us / step_us, rows - 2)
+    lag = once(jnp.minimum(in_steps(return_us, network.return_history), history.lag + 1))
+    if history.lagged:
+        pull, marks, lagged = dt / (dt + late_us / 2), take(chance, ports), []
+        for before in history.lagged:
+            lagged.append(marks := before + pull * (marks - before))
+        history, acknowledged = history._replace(lagged=tuple(lagged), lag=lag), delivered
+    else:
+        chances = _noted(history.chance, steps, chance)
+        marks = _recalled(chances, steps - in_steps(late_us, network.history), ports, network.ports)
+        deliveries = _noted(history.delivered, steps, delivered)
+        # Feedback that is held up stops, and then comes in a burst; it is never heard twice.
+        acknowledged = _recalled(deliveries, steps - lag, jnp.arange(slots), slots)
+        acknowledged *= 1 + history.lag - lag
+        history = History(chances, deliveries, (), lag)
+    return history, Heard(acknowledged, once(1 - math.prod(1 - marks)), behind_us[0])
 
-    # Feedback that is held up stops, and then comes in a burst; it is never heard twice.
-    lag = jnp.minimum((in_steps(return_us) + 0.5).astype(int), history.lag + 1)
-    acknowledged = look(history.delivered, lag, jnp.arange(len(lag))) * (1 + history.lag - lag)
 
-    unmarked, waited_us = jnp.ones_like(return_us), jnp.zeros_like(return_us)
-    for ports in paths.data[:0:-1]:
-        late = in_steps(return_us + waited_us)
-        if smooth:  # between two rows, so that a delay has a gradient
-            row = late.astype(int)
-            newer, older = look(history.chance, row, ports), look(history.chance, row + 1, ports)
-            unmarked *= 1 - newer - (late - row) * (older - newer)
-        else:
-            unmarked *= 1 - look(history.chance, (late + 0.5).astype(int), ports)
-        waited_us += take(age_us, ports)
-    return history._replace(lag=lag), acknowledged, 1 - unmarked, waited_us
+def _noted(ring: Array, step: Int[Array, ""], row: Array) -> Array:
+    start = (step & (len(ring) // len(row) - 1)) * len(row)
+    return jax.lax.dynamic_update_slice(ring, row, (start,), allow_negative_indices=False)
+
+
+def _recalled(ring: Array, step: Array, column: Array, columns: int) -> Array:
+    return take(ring, (step & (len(ring) // columns - 1)) * columns + column)

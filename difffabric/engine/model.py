@@ -114,7 +114,9 @@ def _build(scenario: Scenario, pool_scale: int) -> Model:
     return Model(
         network=Network.of(fabric, scenario.nic, scenario.step_us),
         schedule=Schedule.of(traffic, queue_pair, alone_us, pool_scale),
-        routes=Routes(*(to_device(np.pad(r, stand_in, constant_values=NO_PORT)) for r in routes)),
+        routes=jax.tree.map(
+            lambda r: to_device(np.pad(r, stand_in, constant_values=NO_PORT)), routes
+        ),
         hosts=to_device(len(fabric.hosts)),
         limit_us=to_device(float(min(limit_us, MAX_TIME_US, 2**30 * scenario.step_us))),
     )

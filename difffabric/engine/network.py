@@ -9,8 +9,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from difffabric.dcqcn.profiles import Nic
+from difffabric.engine.indexing import take
 from difffabric.fabric import buffers
-from difffabric.fabric.routing import NO_PORT, Routes, ecmp_routes, hops_to
+from difffabric.fabric.routing import FAR, NO_PORT, Routes, ecmp_routes, hops_to
 from difffabric.fabric.topology import Fabric, Kind
 
 Scalar = Float[Array, ""]
@@ -20,6 +21,7 @@ PerSlot = Float[Array, " slot"]
 MBPS_PER_BYTE_PER_US = 8.0
 UNLIMITED = 1e12  # bytes a microsecond
 LONGEST_WAIT_US = 1000.0  # of feedback behind queues; a longer wait counts as this
+SPARE_CNP_DELAY_US = 100.0  # by which `cnp_delay_us` can be raised, where CNPs pass the queues
 _STATIC = {"static": True}
 
 
@@ -53,7 +55,8 @@ class Network:
     acks_pass_pause: Bool[Array, ""]
     step_us: Scalar
     connectx: bool = field(metadata=_STATIC)
-    history: int = field(metadata=_STATIC)  # steps that feedback can be late by; a power of 2
+    history: int = field(metadata=_STATIC)  # steps that a mark can be late by; a power of 2
+    return_history: int = field(metadata=_STATIC)  # of those, the steps on its way back
 
     @classmethod
     def of(cls, fabric: Fabric, nic: Nic, step_us: float = 4.0) -> Self:
@@ -66,7 +69,10 @@ class Network:
         switch_of = np.full(fabric.nodes, len(switches))
         switch_of[switches] = np.arange(len(switches))
         change_us, shares = _capacity_schedule(fabric)
-        longest_us = 8 * fabric.delay_us.max() + nic.cnp_delay_us + LONGEST_WAIT_US
+        wires_us = 8 * fabric.delay_us.max() + nic.cnp_delay_us
+
+        def steps(wait_us: float) -> int:
+            return 2 ** int(np.ceil(np.log2((wires_us + wait_us) / step_us + 2)))
 
         def ports(values: np.ndarray, padding: float) -> Array:
             pad = np.full((*values.shape[:-1], 1), padding, values.dtype)
@@ -96,7 +102,8 @@ class Network:
             acks_pass_pause=to_device(nic.acks_pass_pause),
             step_us=to_device(float(step_us)),
             connectx=nic.connectx,
-            history=2 ** int(np.ceil(np.log2(longest_us / step_us))),
+            history=steps(LONGEST_WAIT_US),
+            return_history=steps(SPARE_CNP_DELAY_US if nic.connectx else LONGEST_WAIT_US),
         )
 
     def replace(self, **changes: Any) -> Self:
@@ -107,7 +114,7 @@ class Network:
         return self.rated.shape[-1]
 
     def capacity(self, now_us: Scalar) -> PerPort:
-        row = (self.change_us[1:] <= now_us).sum()
+        row = (self.change_us[1:] <= now_us).sum() if len(self.change_us) > 1 else 0
         return self.speed * self.efficiency * self.capacity_share[row]
 
     def wire_bytes(self, payload_bytes: Array) -> Array:
@@ -158,17 +165,6 @@ def to_device(values: Any) -> Array:
         return jax.device_put(np.asarray(values))
 
 
-def take(values: Array, index: Array) -> Array:
-    """`values[..., index]`, for indices known to lie within bounds."""
-    return values.at[..., index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def total_by(index: Array, values: Array, size: int) -> Array:
-    """The sum of the values at each index."""
-    totals = jnp.zeros(size, values.dtype).at[index]
-    return totals.add(values, mode="promise_in_bounds", wrap_negative_indices=False)
-
-
 def _capacity_schedule(fabric: Fabric) -> tuple[np.ndarray, np.ndarray]:
     change_us = np.unique([0.0, *(change.at_us for change in fabric.schedule)])
     shares = np.ones((len(change_us), len(fabric.ends)))
@@ -180,7 +176,7 @@ def _capacity_schedule(fabric: Fabric) -> tuple[np.ndarray, np.ndarray]:
 def _largest_window(fabric: Fabric, nic: Nic) -> float:
     """The largest bandwidth-delay product among up to 96 hosts, spread over the fabric."""
     hosts = np.unique(np.quantile(fabric.hosts, np.linspace(0, 1, 96), method="nearest"))
-    to, start = np.nonzero(hops_to(fabric, hosts)[:, hosts] < fabric.nodes)
+    to, start = np.nonzero(hops_to(fabric, hosts)[:, hosts] < FAR)
     route = ecmp_routes(fabric, hosts[start], hosts[to], np.zeros_like(to)).data
     rated = fabric.port_gbps * buffers.BYTES_PER_US_PER_GBPS
     rtt_us = np.append(2 * fabric.port_delay_us + nic.payload_bytes / rated, 0)[route].sum(axis=1)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from difffabric.engine.network import UNLIMITED, Network, PerPort, Scalar, take, total_by
+from difffabric.engine.indexing import once, take, total_by
+from difffabric.engine.network import UNLIMITED, Network, PerPort, Scalar
 from difffabric.fabric.buffers import RESERVE_BYTES, RESUME_BYTES
 
 
@@ -38,7 +39,15 @@ def room(network: Network, ingress: Ingress, dt: Scalar, smooth: bool) -> PerPor
         allowed = below + (overshoot - undershoot) / 2
     else:
         allowed = jnp.where(ingress.paused & (below < undershoot), 0, below + overshoot)
-    return jnp.where(ingress.held > RESERVE_BYTES, jnp.maximum(allowed, 0), UNLIMITED * dt)
+    return once(jnp.where(ingress.held > RESERVE_BYTES, jnp.maximum(allowed, 0), UNLIMITED * dt))
+
+
+def paused_share(
+    network: Network, room: PerPort, capacity: PerPort, queue: PerPort, nic_open_share: PerPort
+) -> PerPort:
+    """The share of this step that each port spent paused."""
+    short = (queue > 0) * jnp.maximum(capacity - room, 0) / (capacity + 1e-3)
+    return once(jnp.where(room <= 0, 1, jnp.where(network.is_nic, 1 - nic_open_share, short)))
 
 
 def count(

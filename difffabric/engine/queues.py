@@ -2,19 +2,21 @@
 
 A port's queue is a ring of pages, and bytes mix only within a page. A step touches the head page,
 the one after it, and the open tail. Old bytes leave first; what a port then has to spare carries
-new bytes, hop after hop, so that an empty path is crossed within the step.
+ACKs and then new data, hop after hop, so that an empty path is crossed within the step.
 """
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from difffabric.engine.network import Network, PerPort, PerSlot, Scalar, take, total_by
+from difffabric.engine.indexing import once, put, take, total_by
+from difffabric.engine.network import Network, PerPort, PerSlot, Scalar
 
 PerHop = Float[Array, "hop slot"]  # a route's switch ports: its hops after the NIC
 _SLACK = 1 + 1e-5  # so that rounding leaves no queue at a port that is exactly full
-_IN_BOUNDS = {"mode": "promise_in_bounds", "wrap_negative_indices": False, "unique_indices": True}
+_PLACE_BITS = 6  # so a ring has at most 64 pages
+_OLD = 2**17  # ticks; no page is taken for older
 
 
 class Pages(NamedTuple):
@@ -23,8 +25,8 @@ class Pages(NamedTuple):
     head: PerPort
     closed: PerPort
     tail: PerPort
-    ring: Float[Array, "page port"]
-    ring_tick: Int[Array, "page port"]  # when each page closed
+    ring: Float[Array, " page*port"]
+    ring_tick: Int[Array, " page*port"]  # when each page closed
     head_tick: Int[Array, " port"]
     first: Int[Array, " port"]  # the page after the head
     last: Int[Array, " port"]  # the tail's place
@@ -33,7 +35,7 @@ class Pages(NamedTuple):
     @classmethod
     def empty(cls, ports: int, pages: int) -> "Pages":
         zero, place = jnp.zeros(ports), jnp.zeros(ports, int)
-        ring = jnp.zeros((pages, ports))
+        ring = jnp.zeros(pages * ports)
         return cls(zero, zero, zero, ring, ring.astype(int), place, place, place, zero)
 
     @property
@@ -46,41 +48,81 @@ class Shares(NamedTuple):
 
     head: PerHop
     tail: PerHop
-    ring: Float[Array, "page hop slot"]
+    ring: Float[Array, " page*hop*slot"]
     queued: PerHop
 
     @classmethod
     def empty(cls, hops: int, slots: int, pages: int) -> "Shares":
         zero = jnp.zeros((hops, slots))
-        return cls(zero, zero, jnp.zeros((pages, hops, slots)), zero)
+        return cls(zero, zero, jnp.zeros(pages * hops * slots), zero)
 
 
-class Turn(NamedTuple):
+class Moved(NamedTuple):
+    pages: Pages
+    shares: Shares
+    delivered: PerSlot  # bytes
+    forwarded: PerPort  # bytes that left, but for a NIC's own data
+
+
+class _Turn(NamedTuple):
     """What each port did with its old bytes."""
 
     served: PerPort  # in pages: up to 1 of the head, and up to 1 more of the next
-    read: Int[Array, " port"]
-    read_tick: Int[Array, " port"]
-    written: Int[Array, " port"]
-    tail_gone: Bool[Array, " port"]
-    spare: PerPort  # bytes of service left for new arrivals
+    places: Int[Array, " port"]  # four numbers in one, since a gather is dear
 
 
-def serve_old(
+def move(
+    network: Network,
+    pages: Pages,
+    shares: Shares,
+    ports: Int[Array, "hop slot"],
+    route_ticks: Int[Array, " slot"],
+    service: PerPort,
+    acks: PerPort,
+    sent: PerSlot,
+    tick: Int[Array, ""],
+    dt: Scalar,
+) -> Moved:
+    """`service`, `acks` and `sent` are this step's bytes; `route_ticks` is each route's age."""
+    before = pages.bytes
+    pages, turn = _serve_ports(network, pages, service, tick, dt)
+    shares, old = _serve_shares(shares, turn, ports, route_ticks)
+
+    spare = once(jnp.maximum(service - before, 0))
+    arrived, stayed = acks, (1 - _passing(spare, acks)) * acks
+    flow, joined = sent, []
+    for at, old_here in zip(ports, old, strict=True):
+        arriving = total_by(at, flow, network.ports)
+        staying = once(1 - _passing(jnp.maximum(spare - arrived, 0), arriving))
+        arrived, stayed = arrived + arriving, stayed + staying * arriving
+        joined.append(flow * take(staying, at))
+        flow = once(flow - joined[-1] + old_here)
+    pages = pages._replace(tail=once(pages.tail + stayed))
+    queue, new = pages.bytes, jnp.stack(joined)
+    age_us = jnp.where(spare > 0, dt * queue / (arrived + 1e-3), pages.age_us * (queue > 0))
+    return Moved(
+        pages=pages._replace(age_us=age_us),
+        shares=shares._replace(tail=shares.tail + new, queued=shares.queued + new),
+        delivered=flow,
+        forwarded=jnp.minimum(service, before) + arrived - stayed,
+    )
+
+
+def _serve_ports(
     network: Network, pages: Pages, service: PerPort, tick: Int[Array, ""], dt: Scalar
-) -> tuple[Pages, Turn]:
-    size, port = len(pages.ring), jnp.arange(network.ports)
-    ring = pages.ring.at[pages.last, port].set(pages.tail, **_IN_BOUNDS)
-    ring_tick = pages.ring_tick.at[pages.last, port].set(tick, **_IN_BOUNDS)
-    page = ring.at[pages.first, port].get(**_IN_BOUNDS)
-    page_tick = ring_tick.at[pages.first, port].get(**_IN_BOUNDS)
+) -> tuple[Pages, _Turn]:
+    size = len(pages.ring) // network.ports
+    written, read = _cells(pages.last), _cells(pages.first)
+    ring = put(pages.ring, written, pages.tail)
+    ring_tick = put(pages.ring_tick, written, jnp.full_like(written, tick))
+    page, page_tick = take(ring, read), take(ring_tick, read)
 
     turns, is_tail = service >= pages.head, pages.first == pages.last
     of_head = _fraction(service, pages.head)
     of_page = turns * _fraction(jnp.maximum(service - pages.head, 0), page)
     # A closed page outlasts a step, so the head turns at most once in one.
-    full = pages.tail >= jnp.maximum(network.speed * network.step_us, pages.bytes * 4 / size)
-    closes = full & ~(turns & is_tail) & ((pages.last + 1) & (size - 1) != pages.first)
+    full = pages.tail >= jnp.maximum(network.speed * network.step_us, pages.bytes * (4 / size))
+    closes = once(full & ~(turns & is_tail) & ((pages.last + 1) & (size - 1) != pages.first))
     advances, tail_gone = turns & ~is_tail, closes | (turns & is_tail)
     first, last = (pages.first + advances) & (size - 1), (pages.last + closes) & (size - 1)
 
@@ -98,51 +140,41 @@ def serve_old(
         last=last,
         age_us=oldest_us + of_head * (head_us - oldest_us) + of_page * (page_us - head_us),
     )
-    spare = jnp.maximum(service - pages.bytes, 0)
-    return after, Turn(of_head + of_page, pages.first, page_tick, pages.last, tail_gone, spare)
+    places = jnp.minimum(tick - page_tick, _OLD) << 1 | tail_gone
+    places = (places << _PLACE_BITS | pages.first) << _PLACE_BITS | pages.last
+    return after, _Turn(of_head + of_page, places)
 
 
-def pass_on(pages: Pages, spare: PerPort, arriving: PerPort) -> tuple[Pages, PerPort, PerPort]:
-    """New bytes take what is spare, and the rest join the tail. Also: the share that passed."""
-    passed = jnp.where(arriving <= spare * _SLACK, 1, _fraction(spare, arriving))
-    pages = pages._replace(tail=pages.tail + (1 - passed) * arriving)
-    return pages, jnp.maximum(spare - arriving, 0), passed
-
-
-def forward(
-    pages: Pages,
-    shares: Shares,
-    turn: Turn,
-    ports: Int[Array, "hop slot"],
-    routed_tick: Int[Array, " slot"],
-    sent: PerSlot,
-) -> tuple[Pages, Shares, PerSlot, PerPort]:
-    """Carry each connection's bytes along its route. Also: what was delivered, and what arrived
-    at each port.
-    """
-    hop, slot = jnp.indices(ports.shape, sparse=True)
-    ring = shares.ring.at[take(turn.written, ports), hop, slot].set(shares.tail, **_IN_BOUNDS)
-    page = ring.at[take(turn.read, ports), hop, slot].get(**_IN_BOUNDS)
-    page *= take(turn.read_tick, ports) > routed_tick  # older pages hold an earlier route's bytes
-    served = take(turn.served, ports)
+def _serve_shares(
+    shares: Shares, turn: _Turn, ports: Int[Array, "hop slot"], route_ticks: Int[Array, " slot"]
+) -> tuple[Shares, PerHop]:
+    """Each connection's part in what its ports did. Also: its old bytes that left each hop."""
+    places, served, mask = take(turn.places, ports), take(turn.served, ports), 2**_PLACE_BITS - 1
+    written, read = places & mask, places >> _PLACE_BITS & mask
+    tail_gone, page_ticks = places >> 2 * _PLACE_BITS & 1, places >> 2 * _PLACE_BITS + 1
+    ring = put(shares.ring, _cells(written), shares.tail)
+    # A page that is older than the route holds an earlier route's bytes.
+    page = jnp.where(page_ticks < route_ticks, take(ring, _cells(read)), 0)
     of_head = jnp.where(served >= 1, 1, served)
     of_page = served - of_head
-    old = of_head * shares.head + of_page * page
-
-    spare, arrived, flow, stayed = turn.spare, jnp.zeros_like(turn.spare), sent, []
-    for at, old_here in zip(ports, old, strict=True):
-        arriving = total_by(at, flow, len(spare))
-        pages, spare, passed = pass_on(pages, spare, arriving)
-        stayed.append(flow * (1 - take(passed, at)))
-        flow, arrived = flow - stayed[-1] + old_here, arrived + arriving
-    joined = jnp.stack(stayed)
+    old = once(of_head * shares.head + of_page * page)
     after = Shares(
         head=(1 - of_head) * shares.head + ((served >= 1) - of_page) * page,
-        tail=~take(turn.tail_gone, ports) * shares.tail + joined,
+        tail=jnp.where(tail_gone, 0, shares.tail),
         ring=ring,
-        queued=jnp.where(served >= 2, 0, jnp.maximum(shares.queued - old, 0)) + joined,
+        queued=jnp.where(served >= 2, 0, jnp.maximum(shares.queued - old, 0)),
     )
-    return pages, after, flow, arrived
+    return after, old
+
+
+def _cells(place: Int[Array, "*owner"]) -> Int[Array, "*owner"]:
+    """Where in a flat ring each owner's page at this place is."""
+    return place * place.size + jnp.arange(place.size).reshape(place.shape)
+
+
+def _passing(spare: PerPort, arriving: PerPort) -> PerPort:
+    """The share of new bytes that need not queue."""
+    return jnp.where(arriving <= spare * _SLACK, 1, spare / jnp.maximum(arriving, 1e-3))
 
 
 def _fraction(part: PerPort, whole: PerPort) -> PerPort:

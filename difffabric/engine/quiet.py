@@ -2,9 +2,9 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
-from difffabric.engine.network import Network
+from difffabric.engine.network import Network, PerSlot
 from difffabric.engine.state import State
 
 _MOST_TICKS = 2**20  # so that float32 still counts a step's microseconds
@@ -13,6 +13,13 @@ _MOST_TICKS = 2**20  # so that float32 still counts a step's microseconds
 def quiet_ticks(network: Network, state: State) -> Int[Array, ""]:
     frozen = jax.lax.stop_gradient((network, state))
     return jax.lax.cond(state.calm_steps > 0, lambda: _until_event(*frozen), lambda: 1)
+
+
+def is_steady(before: State, sent_rate: PerSlot, rate_mbps: PerSlot) -> Bool[Array, " slot"]:
+    """Whether a slot sent as in the step before, and its law lets it do so again."""
+    same_pace = jnp.abs(sent_rate - before.senders.rate) <= 1e-4 * sent_rate
+    same_rate = jnp.abs(rate_mbps - before.rates.rate_mbps) <= 1e-5 * rate_mbps
+    return same_pace & (same_rate | (sent_rate == 0))
 
 
 def _until_event(network: Network, state: State) -> Int[Array, ""]:

@@ -121,7 +121,8 @@ class Result:
         finish_us = times["finish_us"].max().reindex(table.index)
         table["time_us"] = (finish_us - table["start_us"]).fillna(np.inf)
         bus_bytes = np.array([each.bus_bytes for each in traffic.collectives])
-        return table.assign(busbw_gbytes_s=bus_bytes / table["time_us"] / 1000)
+        table["busbw_gbytes_s"] = bus_bytes / table["time_us"] / 1000
+        return table[table["kind"] != "iteration"]  # that kind only labels a job's messages
 
     def plot(self) -> "Figure":
         from difffabric.report.plots import plot_result
@@ -139,7 +140,9 @@ class Result:
     def _repr_html_(self) -> str | None:
         if self.scenario is None or np.ndim(self.outcome):
             return None
-        return pd.DataFrame([self.summary()]).round(1).to_html(index=False)
+        from difffabric.report.notebook import result_html
+
+        return result_html(self)
 
     def __repr__(self) -> str:
         return f"Result({', '.join(f'{name}={getattr(self, name)}' for name in SCALARS)})"

@@ -13,6 +13,7 @@ from difffabric.dcqcn.law import RateLaw
 from difffabric.dcqcn.setting import Setting
 from difffabric.engine import loop
 from difffabric.engine.model import Model, build, per_port
+from difffabric.engine.network import Scalar
 from difffabric.engine.results import Outcome, Result
 from difffabric.engine.series import Series
 from difffabric.engine.state import law_of
@@ -48,21 +49,25 @@ def simulate(
         raise unknown("gradient", gradient, ("stable", "exact"))
     law, engine_setting = law_of(mode), per_port(scenario, setting_of(scenario, setting))
 
-    def once(model: Model, series: Series | None) -> Result:
+    def once(model: Model, series: Series | None, done: float) -> Result:
         if progress is None:
             return loop.run(model, engine_setting, seed, law, gradient == "exact", series)
-        done, part = (0.5 * (series is not None), 0.5) if record else (0, 1)
+        part = 0.5 if record else 1
         return _watched(
             model, engine_setting, seed, law, series, lambda x: progress(done + part * x)
         )
 
     model, scale = build(scenario), 1
-    result = once(model, None)
+
+    def blank(model: Model, span_us: Scalar) -> Series | None:
+        return Series.blank(model, jax.lax.stop_gradient(span_us)) if record else None
+
+    result = once(model, blank(model, model.limit_us), 0)
     while len(model.schedule.pool) > 1 and _is_crowded(result):
         model = build(scenario, pool_scale=(scale := 4 * scale))
-        result = once(model, None)
-    if record:
-        result = once(model, Series.blank(model, jax.lax.stop_gradient(result.elapsed_us)))
+        result = once(model, blank(model, model.limit_us), 0)
+    if record:  # again, now that the run's length is known
+        result = once(model, blank(model, result.elapsed_us), 0.5)
     return replace(result, scenario=scenario)
 
 

@@ -13,6 +13,7 @@ from difffabric.dcqcn.law import RateLaw
 from difffabric.dcqcn.sampled import Sampled
 from difffabric.dcqcn.setting import Setting
 from difffabric.dcqcn.smooth import Smooth
+from difffabric.engine.acks import Acks
 from difffabric.engine.finish import LastByte
 from difffabric.engine.marking import History, Thresholds
 from difffabric.engine.network import Network, Paths, PerPort, PerSlot, Scalar
@@ -69,6 +70,7 @@ class State:
     last_byte: LastByte
     delivered: PerSlot  # bytes a microsecond, in the last step
     steady: Bool[Array, " slot"]  # it sent in the last step as in the one before, and will again
+    acks: Acks
     pages: Pages
     shares: Shares
     ingress: Ingress
@@ -129,10 +131,11 @@ def init(
         last_byte=LastByte.none(slots),
         delivered=per_slot,
         steady=jnp.ones(slots, bool),
+        acks=Acks.none(network.ports, slots),
         pages=Pages.empty(network.ports, pages),
         shares=Shares.empty(hops - 1, slots, pages),
         ingress=Ingress.empty(network.ports),
-        history=History.empty(network, slots),
+        history=History.empty(network, hops - 1, slots, law.smooth),
         totals=Totals(per_port, per_port, per_port, per_port, per_port, per_slot),
         law=law,
     )
@@ -151,7 +154,7 @@ def give(network: Network, state: State, orders: Orders) -> State:
     wait_us = jnp.maximum(orders.wait_us, 0) + on_wire * network.startup_us
     wire_bytes = on_wire * network.wire_bytes(jnp.asarray(orders.bytes, float))
     # A mixed page can hold a few bytes behind the last. They leave first, on the new route.
-    shares = state.shares
+    shares, history = state.shares, state.history
     head, tail = renewed((shares.queued, 0.0), (shares.head, shares.tail))
     return state.replace(
         paths=paths,
@@ -166,4 +169,5 @@ def give(network: Network, state: State, orders: Orders) -> State:
         last_byte=state.last_byte.without(start | orders.cancel),
         steady=state.steady & ~(start | orders.cancel),
         shares=shares._replace(head=head, tail=tail),
+        history=history._replace(lagged=tuple(renewed(0.0, each) for each in history.lagged)),
     )

@@ -9,10 +9,11 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Int
 
 from difffabric.dcqcn.law import Feedback
-from difffabric.engine import finish, marking, nic, pfc, queues
+from difffabric.engine import acks, finish, marking, nic, pfc, queues
 from difffabric.engine.finish import Finished
-from difffabric.engine.network import Network, PerPort, PerSlot, Scalar, take, total_by
-from difffabric.engine.quiet import quiet_ticks
+from difffabric.engine.indexing import once, total_by
+from difffabric.engine.network import Network, PerSlot
+from difffabric.engine.quiet import is_steady, quiet_ticks
 from difffabric.engine.state import Orders, State, Totals, give
 
 
@@ -22,93 +23,76 @@ def step(
     """Move on by one tick; or by up to `most_ticks`, as far as nothing changes."""
     if orders is not None:
         state = give(network, state, orders)
-    ticks = jnp.clip(quiet_ticks(network, state), 1, jnp.maximum(most_ticks, 1))
-    dt = ticks * network.step_us
     paths, control, smooth = state.paths, state.control, state.law.smooth
+    ticks = jnp.clip(quiet_ticks(network, state), 1, jnp.maximum(most_ticks, 1))
+    dt, route_ticks = ticks * network.step_us, state.tick - state.opened_tick
     capacity = network.capacity(state.tick * network.step_us) * dt
     room = pfc.room(network, state.ingress, dt, smooth)
-
-    # Old bytes leave first, then ACKs, then the NICs' new data.
-    service = jnp.where(
-        network.is_nic & network.acks_pass_pause, capacity, jnp.minimum(capacity, room)
+    answers = jax.lax.cond(
+        (state.steps % acks.EVERY == 0) | (state.calm_steps > 0),
+        lambda: acks.Acks.of(network, paths, state.delivered, state.pages.age_us),
+        lambda: state.acks,
     )
-    pages, turn = queues.serve_old(network, state.pages, service, state.tick, dt)
-    acks = total_by(paths.ack, jnp.broadcast_to(state.delivered, paths.ack.shape), network.ports)
-    acks *= network.ack_cost * dt
-    pages, spare, _ = queues.pass_on(pages, turn.spare, acks)
+    ack_bytes, ack_us = answers.load * dt, paths.rtt_us + answers.wait_us
 
-    ack_us = paths.rtt_us + take(state.pages.age_us, paths.ack).sum(axis=0)
-    queued = state.shares.queued.sum(axis=0)
+    # 1. Share the NIC.
+    queued = sum(state.shares.queued, jnp.zeros_like(ack_us))
     paced = nic.paced_rate(network, paths, state.rates.rate_mbps, control.window, queued, ack_us)
-    nic_spare = jnp.maximum(capacity - acks, 0)
-    senders, sent = nic.share(state.senders, paths, paced, nic_spare, room, dt)
+    spare = jnp.maximum(capacity - ack_bytes, 0)
+    senders, sent = nic.share(state.senders, paths, paced, spare, room, dt)
 
-    pages, shares, delivered, arrived = queues.forward(
-        pages,
-        state.shares,
-        turn._replace(spare=spare),
-        paths.data[1:],
-        state.opened_tick,
-        sent.bytes,
+    # 2. Move the queues.
+    unpausable = network.is_nic & network.acks_pass_pause
+    service = once(jnp.where(unpausable, capacity, jnp.minimum(capacity, room)))
+    pages, shares, delivered, forwarded = queues.move(
+        network,
+        *(state.pages, state.shares, paths.data[1:], route_ticks),
+        *(service, ack_bytes, sent.bytes, state.tick, dt),
     )
-    queue = pages.bytes
-    fresh = acks + arrived
-    age_us = jnp.where(turn.spare > 0, dt * queue / (fresh + 1e-3), pages.age_us * (queue > 0))
-    pages = pages._replace(age_us=age_us)
-    mean_queue = (state.pages.bytes + queue) / 2
-    port_sent = state.pages.bytes + fresh - queue
-    port_sent += total_by(paths.data[0], sent.bytes, network.ports)
+    queue, port_sent = once((pages.bytes, forwarded + sent.port_bytes))
+    mean_queue, delivered = (state.pages.bytes + queue) / 2, delivered / dt
+    last_byte, finished = finish.follow(
+        network, state.last_byte, paths, sent, mean_queue, service, dt
+    )
 
-    wanted = jnp.where(network.is_nic, sent.offered_bytes, (queue > 0) * capacity)
-    paused_share = jnp.maximum(wanted - room, 0) / (wanted + 1e-3)
+    # 3. Pause.
+    paused_share = pfc.paused_share(network, room, capacity, queue, sent.open_share)
     held = total_by(paths.data[:-1], shares.queued, network.ports)
-    paused = (paused_share > 0) | (room <= 0)
-    ingress = pfc.count(network, state.ingress, held, port_sent, paused, dt)
-    paused_share = jnp.where(room <= 0, 1, paused_share)
+    ingress = pfc.count(network, state.ingress, held, port_sent, paused_share > 0, dt)
 
+    # 4. Mark.
     chance = marking.chance(control.thresholds, mean_queue, smooth)
-    history = marking.remember(state.history, state.steps, chance, delivered / dt)
     return_us = (paths.rtt_us if network.connectx else ack_us) + network.cnp_delay_us
-    history, acknowledged, marked, waited_us = marking.recall(
-        network, history, state.steps, paths, age_us, return_us, smooth
+    history, heard = marking.carry_home(
+        network,
+        *(state.history, state.steps, paths),
+        *(chance, pages.age_us, delivered, return_us, dt),
     )
-    ours = state.tick - history.lag >= state.opened_tick  # not an earlier queue pair's feedback
+
+    # 5. React, though not to an earlier queue pair's feedback.
+    packets = heard.acknowledged * (dt / (network.payload_bytes + network.header_bytes))
     feedback = Feedback(
         elapsed_us=dt,
-        packets=ours * acknowledged * dt / (network.payload_bytes + network.header_bytes),
-        marked=marked,
+        packets=once(jnp.where(history.lag <= route_ticks, packets, 0)),
+        marked=heard.marked,
         sent_bytes=sent.bytes,
-        rtt_us=ack_us + waited_us,
+        rtt_us=ack_us + heard.waited_us,
         line_mbps=paths.line_mbps,
-        uniform=_uniform(state.seed, state.tick, len(marked)),
+        uniform=_uniform(state.seed, state.tick, len(packets)),
     )
     rates = state.law.react(control.parameters, state.rates, feedback)
 
-    full_speed = network.speed * network.efficiency
-    last_byte, finished = finish.follow(
-        state.last_byte,
-        paths,
-        sent,
-        mean_queue / full_speed,
-        service / (full_speed * dt),
-        dt,
-        network.step_us,
-    )
     totals = state.totals
-    return state.replace(
+    after = state.replace(
         tick=state.tick + ticks,
         steps=state.steps + 1,
         calm_steps=jnp.where((queue > 0).any(), 0, state.calm_steps + 1),
         rates=rates,
         senders=senders,
         last_byte=last_byte,
-        delivered=delivered / dt,
-        steady=~sent.last
-        & (jnp.abs(senders.rate - state.senders.rate) <= 1e-4 * senders.rate)
-        & (
-            (senders.rate == 0)
-            | (jnp.abs(rates.rate_mbps - state.rates.rate_mbps) <= 1e-5 * rates.rate_mbps)
-        ),
+        delivered=delivered,
+        steady=~sent.last & is_steady(state, senders.rate, rates.rate_mbps),
+        acks=answers,
         pages=pages,
         shares=shares,
         ingress=ingress,
@@ -121,7 +105,8 @@ def step(
             marked_bytes=totals.marked_bytes + chance * port_sent,
             data_bytes=totals.data_bytes + sent.bytes,
         ),
-    ), finished
+    )
+    return after, finished
 
 
 def advance(
@@ -147,5 +132,6 @@ def _uniform(seed: Array, tick: Int[Array, ""], slots: int) -> PerSlot:
         bits = (bits ^ bits >> 13) * u(0xC2B2AE35)
         return bits ^ bits >> 16
 
-    stream = mixed(mixed(seed + u(1)) + tick.astype(u))
-    return (mixed(stream + jnp.arange(slots, dtype=u) * u(0x9E3779B9)) >> 8).astype(float) / 2**24
+    stream = once(mixed(mixed(seed + u(1)) + tick.astype(u)))
+    bits = mixed(stream + jnp.arange(slots, dtype=u) * u(0x9E3779B9)) >> 8
+    return once(bits.astype(jnp.int32).astype(float) / 2**24)

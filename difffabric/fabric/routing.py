@@ -11,6 +11,7 @@ from difffabric.errors import InputError
 from difffabric.fabric.topology import Fabric, Kind
 
 NO_PORT = -1
+FAR = 200  # hops; more than any route has
 _FIRST_SOURCE_PORT, _DESTINATION_PORT = 10_000, 100  # the UDP ports of HPCC's ns-3
 _BLOCK = 2**22  # candidate next hops held at once
 
@@ -62,24 +63,36 @@ def given_ports(
 
 
 def hops_to(fabric: Fabric, targets: Nodes) -> Int[np.ndarray, "target node"]:
-    """Hops from every node to each target through switches alone; `nodes` if there is no way."""
-    count = fabric.nodes
-    # A search leaves a host only from that host's twin, so no route passes through one.
-    tails = fabric.port_node + count * fabric.is_nic
-    graph = csr_array((np.ones(fabric.ports), (tails, fabric.port_peer)), (2 * count, 2 * count))
-    hops = np.empty((len(targets), count), dtype=np.int32)
-    for start in range(0, len(targets), 256):
-        found = dijkstra(graph, indices=targets[start : start + 256] + count, unweighted=True)
-        hops[start : start + 256] = found[:, :count].clip(max=count)
-    hops[np.arange(len(targets)), targets] = 0
-    return hops
+    """Hops from every node to each target through switches alone; FAR or more if no way."""
+    count, inner = fabric.nodes, ~fabric.is_nic & (fabric.kind[fabric.port_peer] != Kind.HOST)
+    switches = np.flatnonzero(fabric.kind != Kind.HOST)
+    links = (np.ones(inner.sum()), (fabric.port_node[inner], fabric.port_peer[inner]))
+    among = dijkstra(csr_array(links, (count, count))[switches][:, switches], unweighted=True)
+    # One more row and column stand for no switch, to which a host's padding leads.
+    among = np.pad(among.clip(max=FAR), (0, 1), constant_values=FAR).astype(np.uint8)
+    place = np.full(count + 1, len(switches))
+    place[switches] = np.arange(len(switches))
+    exits = _exits(fabric)[fabric.hosts]
+    exits = exits[:, : (exits != NO_PORT).sum(axis=1).max()]
+    peers = np.where(exits == NO_PORT, count, fabric.port_peer[exits])
+
+    target = np.searchsorted(fabric.hosts, targets)
+    to_switch = among[place[peers[target]]].min(axis=1) + 1
+    hops = np.empty((count, len(targets)), np.uint8)
+    hops[switches] = to_switch.T[:-1]
+    hops[fabric.hosts] = np.ascontiguousarray(to_switch.T)[place[peers]].min(axis=1) + 1
+    row, column = np.nonzero(place[peers[target]] == len(switches))  # links from host to host
+    direct = peers[target][row, column]
+    hops[direct[direct < count], row[direct < count]] = 1
+    hops[targets, np.arange(len(targets))] = 0
+    return hops.T
 
 
 def _walk(fabric: Fabric, src: Nodes, dst: Nodes, udp_ports: np.ndarray, seed: int) -> Ports:
     targets, target = np.unique(dst, return_inverse=True)
     hops = hops_to(fabric, targets)
-    length = hops[target, src]
-    for flow in np.flatnonzero(length >= fabric.nodes)[:1]:
+    length = hops[target, src].astype(int)
+    for flow in np.flatnonzero(length >= FAR)[:1]:
         raise InputError(
             f"there is no route from host {src[flow]} to host {dst[flow]}: "
             "no chain of switches joins them, and hosts do not forward"
@@ -106,8 +119,8 @@ def _walk(fabric: Fabric, src: Nodes, dst: Nodes, udp_ports: np.ndarray, seed: i
 
 
 def _exits(fabric: Fabric) -> Int[np.ndarray, "node exit"]:
-    """Each node's ports in the order of their peers, padded with NO_PORT."""
-    order = np.lexsort((fabric.port_peer, fabric.port_node))
+    """Each node's ports from its highest peer down, as ns-3 has them, padded with NO_PORT."""
+    order = np.lexsort((-fabric.port_peer, fabric.port_node))
     node = fabric.port_node[order]
     place = np.arange(fabric.ports) - np.searchsorted(node, node)
     exits = np.full((fabric.nodes, place.max() + 1), NO_PORT)
