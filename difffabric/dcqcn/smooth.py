@@ -11,6 +11,7 @@ from difffabric.dcqcn.parameters import Parameters
 from difffabric.dcqcn.setting import Setting
 
 PHASES = 4  # of the increase timer
+RIPE = 0.7  # the share of the timer before which it never fires; one value, tried on four cases
 
 
 class State(NamedTuple):
@@ -22,6 +23,7 @@ class State(NamedTuple):
     phase: Float[Array, "phase slot"]  # the chance that the increase timer is in each phase
     stage: Float[Array, "phase slot"]  # that chance times the increases since the last cut
     risen: PerSlot  # the chance that there has been an increase since the last cut
+    age_us: PerSlot  # the mean time since the last cut
     byte_stage: PerSlot  # ConnectX only
 
 
@@ -34,7 +36,7 @@ class Smooth(RateLaw):
         zero = jnp.zeros_like(line_mbps)
         phases = jnp.stack([zero] * PHASES)
         alpha = zero + p.first_alpha
-        return State(line_mbps, line_mbps, alpha, zero, zero, phases, phases, zero, zero)
+        return State(line_mbps, line_mbps, alpha, zero, zero, phases, phases, zero, zero, zero)
 
     def react(self, p: Parameters, s: State, seen: Feedback) -> State:
         dt = seen.elapsed_us
@@ -54,9 +56,14 @@ class Smooth(RateLaw):
         pace = per_gap(due * periods / PHASES, hazard / PHASES) * PHASES / p.increase_us
         moves = jnp.minimum(pace * dt, 1)
         phase, stage = s.phase * (1 - cut), s.stage * (1 - cut)
-        events, event_stage = moves * phase[-1], moves * stage[-1]
-        phase += moves * (jnp.roll(phase, 1, axis=0) - phase)
-        stage += moves * (jnp.roll(stage, 1, axis=0) - stage)
+        # After a burst of cuts no timer fires early, though some of its phases have run ahead.
+        age_us = (s.age_us + dt) * (1 - cut)
+        ripe = jnp.clip(((age_us + dt) * (cut / dt + 1 / p.increase_us) - RIPE) / (1 - RIPE), 0, 1)
+        moves *= jnp.where(jnp.arange(PHASES)[:, None] == PHASES - 1, ripe, 1)
+        phase_out, stage_out = moves * phase, moves * stage
+        events, event_stage = phase_out[-1], stage_out[-1]
+        phase += jnp.roll(phase_out, 1, axis=0) - phase_out
+        stage += jnp.roll(stage_out, 1, axis=0) - stage_out
         is_first = jnp.arange(PHASES)[:, None] == 0
         risen = s.risen * (1 - cut)
         risen += events / (1 + event_stage / (events + 1e-12))
@@ -92,6 +99,7 @@ class Smooth(RateLaw):
             phase=phase + is_first * cut,
             stage=stage + is_first * events,
             risen=risen,
+            age_us=age_us,
             byte_stage=byte_stage,
         )
 

@@ -43,11 +43,11 @@ def follow(
     byte: LastByte,
     paths: Paths,
     sent: Sent,
-    queue: PerPort,
+    queues: tuple[PerPort, PerPort],
     service: PerPort,
     dt: Scalar,
 ) -> tuple[LastByte, Finished]:
-    """`queue` and `service` are each port's bytes, waiting and allowed to leave in this step."""
+    """`queues` are each port's bytes before and after the step; `service`, what it could send."""
     end, nowhere = len(paths.data) + len(paths.ack), network.ports - 1
 
     def onwards() -> LastByte:
@@ -62,7 +62,10 @@ def follow(
         clock_us = jnp.where(sent.last, sent.last_us - dt, clock_us)
         hop, clock_us = once((jnp.where(sent.last, 0, byte.hop), clock_us))
         first, under_way = hop, hop != _NOWHERE
-        for place, delay_us in enumerate([*take(queue / speed, trip[1:]), paths.rtt_us]):
+        # Bytes that join a queue later in the step are behind the last one.
+        before_us, after_us = (take(queue / speed, trip[1:]) for queue in queues)
+        wait_us = after_us + (after_us - before_us) * jnp.clip(clock_us / dt, -1, 0)
+        for place, delay_us in enumerate([*wait_us, paths.rtt_us]):
             moves = under_way & (first <= place) & (clock_us <= 0)
             hop, clock_us = hop + moves, clock_us + jnp.where(moves, delay_us, 0)
         return LastByte(hop, jnp.where(under_way, clock_us, 0))

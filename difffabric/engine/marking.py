@@ -2,7 +2,8 @@
 
 A mark rides behind the data through the rest of its route, and returns through the queues of the
 ACK's route. So a sender looks up what was delivered, and how ports were marking, that long ago.
-A smooth law hears the marks through two first-order lags instead, so that a delay has a gradient.
+A smooth law is marked by queues seen through two first-order lags, so that a delay has a gradient.
+(Lagging the marks themselves would leak a few home early, and a few are enough for a cut.)
 """
 
 import math
@@ -43,14 +44,14 @@ class History(NamedTuple):
 
     chance: Float[Array, " step*port"]
     delivered: Float[Array, " step*slot"]  # bytes a microsecond
-    lagged: tuple[PerHop, ...]
+    lagged: tuple[PerHop, ...]  # the delay, and the queues half as late and as late as that
     lag: Int[Array, " slot"]  # the steps by which feedback was late, last time
 
     @classmethod
     def empty(cls, network: Network, hops: int, slots: int, smooth: bool) -> "History":
         lag = jnp.zeros(slots, int)
         if smooth:
-            return cls(jnp.zeros(0), jnp.zeros(0), (jnp.zeros((hops, slots)),) * 2, lag)
+            return cls(jnp.zeros(0), jnp.zeros(0), (jnp.zeros((hops, slots)),) * 3, lag)
         chance = jnp.zeros(network.history * network.ports)
         return cls(chance, jnp.zeros(network.return_history * slots), (), lag)
 
@@ -75,7 +76,8 @@ def carry_home(
     history: History,
     steps: Int[Array, ""],
     paths: Paths,
-    chance: PerPort,
+    thresholds: Thresholds,
+    queue: PerPort,
     age_us: PerPort,
     delivered: PerSlot,
     return_us: PerSlot,
@@ -96,12 +98,11 @@ def carry_home(
 
     lag = once(jnp.minimum(in_steps(return_us, network.return_history), history.lag + 1))
     if history.lagged:
-        pull, marks, lagged = dt / (dt + late_us / 2), take(chance, ports), []
-        for before in history.lagged:
-            lagged.append(marks := before + pull * (marks - before))
-        history, acknowledged = history._replace(lagged=tuple(lagged), lag=lag), delivered
+        lagged = _lagged(history.lagged, take(queue, ports), late_us, dt)
+        marks = chance(Thresholds(*(take(k, ports) for k in thresholds)), lagged[-1], smooth=True)
+        history, acknowledged = history._replace(lagged=lagged, lag=lag), delivered
     else:
-        chances = _noted(history.chance, steps, chance)
+        chances = _noted(history.chance, steps, chance(thresholds, queue, smooth=False))
         marks = _recalled(chances, steps - in_steps(late_us, network.history), ports, network.ports)
         deliveries = _noted(history.delivered, steps, delivered)
         # Feedback that is held up stops, and then comes in a burst; it is never heard twice.
@@ -109,6 +110,17 @@ def carry_home(
         acknowledged *= 1 + history.lag - lag
         history = History(chances, deliveries, (), lag)
     return history, Heard(acknowledged, once(1 - math.prod(1 - marks)), behind_us[0])
+
+
+def _lagged(
+    before: tuple[PerHop, ...], queue: PerHop, late_us: PerHop, dt: Scalar
+) -> tuple[PerHop, ...]:
+    """Exact for a queue and a delay that change steadily: news slows while its delay grows."""
+    was_late_us, halfway, seen = before
+    grown_us = jnp.clip(late_us - was_late_us, -dt, dt)
+    pull = 1 / jnp.maximum(dt + late_us / 2, dt - grown_us)
+    halfway += pull * (dt - grown_us / 2) * (queue - halfway)
+    return late_us, halfway, seen + pull * (dt - grown_us) * (halfway - seen)
 
 
 def _noted(ring: Array, step: Int[Array, ""], row: Array) -> Array:

@@ -15,8 +15,8 @@ from difffabric.engine.network import Network, PerPort, PerSlot, Scalar
 
 PerHop = Float[Array, "hop slot"]  # a route's switch ports: its hops after the NIC
 _SLACK = 1 + 1e-5  # so that rounding leaves no queue at a port that is exactly full
-_PLACE_BITS = 6  # so a ring has at most 64 pages
-_OLD = 2**17  # ticks; no page is taken for older
+_PLACE_BITS = 7  # so a ring has at most 64 pages, and one to spare
+_OLD = 2**15  # ticks; no page is taken for older
 
 
 class Pages(NamedTuple):
@@ -54,7 +54,7 @@ class Shares(NamedTuple):
     @classmethod
     def empty(cls, hops: int, slots: int, pages: int) -> "Shares":
         zero = jnp.zeros((hops, slots))
-        return cls(zero, zero, jnp.zeros(pages * hops * slots), zero)
+        return cls(zero, zero, jnp.zeros((pages + 1) * hops * slots), zero)
 
 
 class Moved(NamedTuple):
@@ -141,7 +141,9 @@ def _serve_ports(
         age_us=oldest_us + of_head * (head_us - oldest_us) + of_page * (page_us - head_us),
     )
     places = jnp.minimum(tick - page_tick, _OLD) << 1 | tail_gone
-    places = (places << _PLACE_BITS | pages.first) << _PLACE_BITS | pages.last
+    # A tail that stays open goes to the spare page and back, which keeps most steps in the cache.
+    for is_needed, place in ((advances, pages.first), (closes, pages.last)):
+        places = places << _PLACE_BITS | jnp.where(is_needed, place, size)
     return after, _Turn(of_head + of_page, places)
 
 

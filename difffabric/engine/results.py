@@ -85,7 +85,8 @@ class Result:
             return explain.CROWDED
         unfinished, stuck = np.isinf(self.finish_us), np.asarray(self.port_stuck)
         describe = explain.deadlock if outcome == Outcome.DEADLOCKED else explain.out_of_time
-        return describe(scenario, float(self.elapsed_us), unfinished, stuck)
+        at_us = min(float(self.elapsed_us), scenario.limit_us or np.inf)  # a chunk runs past it
+        return describe(scenario, at_us, unfinished, stuck)
 
     @property
     def idle_reason(self) -> str | None:

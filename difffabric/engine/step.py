@@ -52,7 +52,7 @@ def step(
     queue, port_sent = once((pages.bytes, forwarded + sent.port_bytes))
     mean_queue, delivered = (state.pages.bytes + queue) / 2, delivered / dt
     last_byte, finished = finish.follow(
-        network, state.last_byte, paths, sent, mean_queue, service, dt
+        network, state.last_byte, paths, sent, (state.pages.bytes, queue), service, dt
     )
 
     # 3. Pause.
@@ -66,7 +66,7 @@ def step(
     history, heard = marking.carry_home(
         network,
         *(state.history, state.steps, paths),
-        *(chance, pages.age_us, delivered, return_us, dt),
+        *(control.thresholds, mean_queue, pages.age_us, delivered, return_us, dt),
     )
 
     # 5. React, though not to an earlier queue pair's feedback.
