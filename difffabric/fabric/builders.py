@@ -136,7 +136,8 @@ def sites(fabrics: Sequence[Fabric], *, km: float, gbps: float, links: int | Non
         for fabric, new in zip(fabrics, ids, strict=True):
             new[fabric.kind == kind] = plan.nodes(kind, int((fabric.kind == kind).sum()))
     for fabric, new in zip(fabrics, ids, strict=True):
-        plan.link(*new[fabric.ends].T, fabric.gbps, fabric.delay_us)
+        a, b = new[fabric.ends].T
+        plan.link(a, b, fabric.gbps, fabric.delay_us)
     tops = [new[_top_switches(fabric)] for fabric, new in zip(fabrics, ids, strict=True)]
     for here, there in combinations(tops, 2):
         count = max(len(here), len(there)) if links is None else links
