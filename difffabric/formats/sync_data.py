@@ -1,0 +1,135 @@
+"""What a synchronization job reads besides its TOML: labelled data, and measured step times."""
+
+import gzip
+import math
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from difffabric.errors import InputError
+from difffabric.files import MAX_FILE_BYTES, at, numbers, read_table
+from difffabric.sync.cluster import MAX_WORKERS
+from difffabric.sync.data import Dataset
+
+MAX_MEASURED_STEPS = 10_000_000  # workers times the longest log
+
+_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_SAMPLES, _LABELS = ("x", "images", "data", "features"), ("y", "labels", "target", "targets")
+_TRAINING, _VALIDATION = ("train",), ("validation", "val", "valid", "test", "t10k")
+_MS_IN = {"step_ms": 1.0, "step_us": 1e-3, "step_s": 1e3}
+
+
+def read_dataset(path: Path, labels: Path | None = None) -> Dataset:
+    """From an `.npz`, a folder of IDX files named as MNIST's, or an IDX file and its labels."""
+    if labels is not None:
+        x, y = _read_idx(path), _read_idx(labels)
+        with at(path):
+            return Dataset.of(x, y)
+    with at(path):
+        if path.is_dir():
+            files = {_idx_name(each): each for each in sorted(path.glob("*idx*")) if each.is_file()}
+            arrays = {name: _read_idx(file) for name, file in files.items()}
+        else:
+            arrays = _read_npz(path)
+        training = _pair(arrays, _TRAINING) or _pair(arrays, ("",))
+        if training is None:
+            raise InputError(
+                f"it holds {', '.join(arrays) or 'no arrays'}; it needs x and y, or x_train and "
+                "y_train, or IDX files named as train-images-idx3-ubyte and train-labels-idx1-ubyte"
+            )
+        return Dataset.of(*training, _pair(arrays, _VALIDATION))
+
+
+def _pair(
+    arrays: dict[str, np.ndarray], splits: tuple[str, ...]
+) -> tuple[np.ndarray, np.ndarray] | None:
+    by_words = {
+        frozenset(name.lower().replace("-", "_").split("_")): a for name, a in arrays.items()
+    }
+    for split in splits:
+        x, y = (
+            [
+                by_words[words]
+                for name in names
+                if (words := frozenset({name, split} - {""})) in by_words
+            ]
+            for names in (_SAMPLES, _LABELS)
+        )
+        if x and y:
+            return x[0], y[0]
+    return None
+
+
+def _idx_name(path: Path) -> str:
+    return path.name.partition("idx")[0].strip("-_.")
+
+
+def _read_npz(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(each.file_size for each in archive.infolist()) > MAX_FILE_BYTES:
+                raise InputError(f"its arrays are over the limit of {MAX_FILE_BYTES >> 20:,} MiB")
+        with np.load(path, allow_pickle=False) as arrays:
+            return dict(arrays)
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, MemoryError):
+        raise InputError("this is no whole .npz file; for an IDX file, give `labels` too") from None
+    except ValueError:
+        raise InputError(
+            "its arrays must be numbers or text; Python objects are not read"
+        ) from None
+
+
+def _read_idx(path: Path) -> np.ndarray:
+    with at(path):
+        try:
+            with path.open("rb") as file:
+                packed = file.read(2) == b"\x1f\x8b"
+            with gzip.open(path) if packed else path.open("rb") as file:
+                data = file.read(MAX_FILE_BYTES + 1)
+        except (OSError, EOFError, zlib.error) as error:
+            raise InputError(f"cannot be read: {getattr(error, 'strerror', 0) or error}") from None
+        if len(data) > MAX_FILE_BYTES:
+            raise InputError(f"it is over the limit of {MAX_FILE_BYTES >> 20:,} MiB")
+        if (
+            len(data) < 4
+            or any(data[:2])
+            or data[2] not in _IDX_TYPES
+            or len(data) < 4 + 4 * data[3]
+        ):
+            raise InputError("this is no IDX file")
+        kind, start = np.dtype(_IDX_TYPES[data[2]]), 4 + 4 * data[3]
+        shape = np.frombuffer(data[4:start], ">u4").tolist()
+        if (size := math.prod(shape) * kind.itemsize) != len(data) - start:
+            raise InputError(
+                f"its header promises {size:,} bytes, but {len(data) - start:,} follow"
+            )
+        return np.frombuffer(data, kind, offset=start).reshape(shape)
+
+
+def read_step_times(path: Path) -> np.ndarray:
+    """Milliseconds, a row for each worker in order of appearance, padded with NaN."""
+    aliases = {"rank": "worker"} | {
+        name.replace("step", word): name for name in _MS_IN for word in ("time", "step_time")
+    }
+    table = read_table(path, ["worker"], ["step", *_MS_IN], aliases)
+    with at(path):
+        if len(units := [name for name in _MS_IN if name in table]) != 1 or table.empty:
+            raise InputError(f"it needs rows, and one column of times: {', '.join(_MS_IN)}")
+        step_ms = numbers(table, units[0]) * _MS_IN[units[0]]
+        if (bad := (step_ms <= 0) | (table.worker == "")).any():
+            with at(path, int(bad.idxmax())):
+                raise InputError("a step needs a worker, and a time above 0")
+        log = pd.DataFrame({"worker": pd.factorize(table.worker)[0], "ms": step_ms})
+        log = log.iloc[np.argsort(numbers(table, "step", 0), kind="stable")]
+        log["step"] = log.groupby("worker").cumcount()
+        workers, steps = log.worker.max() + 1, log.step.max() + 1
+        if workers > MAX_WORKERS or workers * steps > MAX_MEASURED_STEPS:
+            raise InputError(f"keep it to {MAX_WORKERS:,} workers and {MAX_MEASURED_STEPS:,} steps")
+        return log.pivot(index="worker", columns="step", values="ms").to_numpy(float)

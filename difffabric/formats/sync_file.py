@@ -1,0 +1,199 @@
+"""Synchronization jobs: TOML with a `[sync]` table, and the fabric's tables if it runs on one."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import optax
+from pydantic import Field
+
+from difffabric import examples
+from difffabric.errors import InputError, unknown
+from difffabric.files import PathLike
+from difffabric.formats import settings
+from difffabric.formats.scenario_fabric import read_fabric, read_nic
+from difffabric.formats.scenario_file import with_setting
+from difffabric.formats.scenario_tables import (
+    Count,
+    Hosts,
+    Number,
+    Section,
+    Share,
+    Size,
+    Speed,
+    Table,
+    Time,
+    Whole,
+    Word,
+    hosts_on,
+)
+from difffabric.formats.scenario_traffic import read_traffic
+from difffabric.formats.sync_data import read_dataset, read_step_times
+from difffabric.sync.cluster import Cluster
+from difffabric.sync.data import BUNDLED, Dataset
+from difffabric.sync.env import Job
+from difffabric.sync.fabric_network import FabricNetwork
+from difffabric.sync.networks import IdealNetwork, Network, NoNetwork
+from difffabric.sync.task import Task
+
+_FABRIC_TABLES = ("fabric", "nic", "setting", "background")
+
+
+def _momentum(learning_rate: Any) -> optax.GradientTransformation:
+    return optax.sgd(learning_rate, momentum=0.9)
+
+
+_OPTIMIZERS = {"sgd": optax.sgd, "momentum": _momentum, "adam": optax.adam}
+
+
+class _Top(Table):
+    name: str | None = None
+
+
+class _Sync(Table):
+    time_cap_us: Time | None = Field(None, alias="time_cap")
+
+
+class _Cluster(Table):
+    workers: Count | None = None
+    step_us: Time | None = Field(None, alias="step")
+    jitter_us: Time | None = Field(None, alias="jitter")
+    tail: Number | None = None
+    speeds: tuple[Number, ...] | None = None
+    stragglers: Whole | None = None
+    straggler_chance: Share | None = None
+    sleep_us: Time | None = Field(None, alias="sleep")
+    sleep_jitter_us: Time | None = Field(None, alias="sleep_jitter")
+    spell_slowdown: Number | None = None
+    spell_us: Time | None = Field(None, alias="spell")
+    between_spells_us: Time | None = Field(None, alias="between_spells")
+    measured: str | None = None
+
+
+class _Task(Table):
+    data: str = "mnist"
+    labels: str | None = None
+    pool: Count = 1
+    hidden: tuple[Count, ...] | None = None
+    optimizer: Annotated[Literal["sgd", "momentum", "adam"], Word] = "sgd"
+    learning_rate: Number | None = None
+    batch: Count | None = None
+    target_accuracy: Share | None = None
+    check_every: Count | None = None
+
+
+class _NoNetwork(Table):
+    pass
+
+
+class _Ideal(Table):
+    bytes: Size | None = Field(None, alias="size")
+    gbps: Speed | None = Field(None, alias="speed")
+    shards: Count | None = None
+    latency_us: Time | None = Field(None, alias="latency")
+
+
+class _OnFabric(Table):
+    bytes: Size | None = Field(None, alias="size")
+    servers: Hosts = 1
+    hosts: Hosts = None
+    step_us: Time | None = Field(None, alias="step")
+    ecmp_seed: Whole | None = None
+
+
+def load_job(source: PathLike, *, setting: settings.Sources | None = None) -> Job:
+    """A synchronization job from a TOML file or a bundled example's name.
+
+    `setting` replaces the fabric's DCQCN setting: a preset, a `setting.toml`, or device dumps.
+    """
+    top = Section.read(_located(source))
+    with top.at():
+        if "sync" not in top.values:
+            raise InputError("a job needs a [sync] table; `difffabric examples rlp-paper` has one")
+    name = top.parse(_Top, ("sync", *_FABRIC_TABLES)).name or top.path.stem
+    sync = top.table("sync")
+    options = _in_ms(sync.parse(_Sync, ("cluster", "task", "network")).given())
+    cluster, task = _cluster(sync.table("cluster")), _task(sync.table("task"))
+    network = _network(top, task)
+    if setting:
+        if not isinstance(network, FabricNetwork):
+            raise InputError(f"{name} runs on no fabric, so a DCQCN setting has no effect on it")
+        network = network.replace(setting=settings.read_setting(setting, network.scenario))
+    with sync.at():
+        return Job(cluster, task, network, name=name, **options)
+
+
+def _located(source: PathLike) -> Path:
+    path, name = Path(source), str(source).lower()
+    if path.is_file():
+        return path
+    jobs = [each for each in examples.catalog() if examples.is_sync(each)]
+    if name in jobs:
+        return examples.path(name)
+    if str(source) == path.stem and not os.path.lexists(path):
+        raise unknown("synchronization example or file", str(source), jobs)
+    return path
+
+
+def _in_ms(given: dict[str, Any]) -> dict[str, Any]:
+    times = {f"{k[:-3]}_ms": value / 1000 for k, value in given.items() if k.endswith("_us")}
+    return {key: value for key, value in given.items() if not key.endswith("_us")} | times
+
+
+def _cluster(section: Section) -> Cluster:
+    table = section.parse(_Cluster)
+    given = _in_ms(table.given("measured"))
+    if table.measured is not None:
+        with section.at("measured"):
+            if given.keys() & {"step_ms", "jitter_ms"}:
+                raise InputError("measured times replace `step` and `jitter`; remove those")
+        measured_ms = read_step_times(section.file(table.measured))
+        given = {"workers": len(measured_ms), "measured_ms": measured_ms} | given
+    with section.at():
+        return Cluster(**given)
+
+
+def _task(section: Section) -> Task:
+    table = section.parse(_Task)
+    with section.at("data"):
+        file = section.file(table.data)
+        if table.data.lower() in BUNDLED and not (table.labels or file.is_file()):
+            data = Dataset.named(table.data)
+        elif file.exists() or file.name != file.stem:
+            data = read_dataset(file, section.file(table.labels) if table.labels else None)
+        else:
+            raise unknown("data set or file", table.data, BUNDLED)
+    with section.at():
+        given = table.given("data", "labels", "pool", "optimizer")
+        return Task.mlp(data.pooled(table.pool), optimizer=_OPTIMIZERS[table.optimizer], **given)
+
+
+def _network(top: Section, task: Task) -> Network:
+    section = top.table("sync").table("network")
+    section.values.setdefault("kind", "fabric" if "fabric" in top.values else "none")
+    table = section.parse_kind(_KINDS, {})
+    if not isinstance(table, _OnFabric):
+        for key in top.values.keys() & set(_FABRIC_TABLES):
+            with top.at(key):
+                raise InputError('this table needs kind = "fabric" in [sync.network]; or remove it')
+        if isinstance(table, _NoNetwork):
+            return NoNetwork()
+        with section.at():
+            return IdealNetwork(**{"bytes": task.parameter_bytes} | _in_ms(table.given()))
+    fabric, nic = read_fabric(top), read_nic(top)
+    given: dict[str, Any] = {"bytes": task.parameter_bytes} | table.given("servers", "hosts")
+    if "background" in top.values:
+        given["background"] = read_traffic(top, fabric, key="background").traffic
+    with section.at():
+        servers = hosts_on(fabric, table.servers)
+        network = FabricNetwork.of(
+            fabric,
+            servers=servers.tolist(),
+            hosts=hosts_on(fabric, table.hosts, but=servers).tolist(),
+            nic=nic,
+            **given,
+        )
+    return network.replace(setting=with_setting(top, network.scenario).setting)
+
+
+_KINDS: dict[str, type[Table]] = {"none": _NoNetwork, "ideal": _Ideal, "fabric": _OnFabric}

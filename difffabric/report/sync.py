@@ -1,0 +1,93 @@
+"""Pictures of a synchronization policy's training, and of a comparison."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from difffabric.report.canvas import AFTER, BEFORE, FAINT, canvas, label
+from difffabric.sync.comparison import Comparison
+from difffabric.sync.training import Trained
+
+_TIMELINE_PUSHES = 8  # for each worker, on average
+
+
+def plot_training(trained: Trained) -> Figure:
+    figure, (axes,) = canvas(panel_inches=(6, 3))
+    for seed, rows in trained.history.dropna().groupby("seed"):
+        axes.plot(rows.pushes, rows.time_ms, marker=".", label=f"seed {seed}")
+    axes.set_ylim(bottom=0)
+    label(axes, "Time to the target while exploring", "pushes of training", "ms")
+    return figure
+
+
+def plot_comparison(
+    comparison: Comparison, policies: Iterable[str] | None = None, cluster: int = 0
+) -> Figure:
+    """By default the details are of the first policy, the best baseline, and BSP."""
+    names = _shown(comparison) if policies is None else list(policies)
+    timelines = {name: comparison.timeline(name, cluster) for name in names}
+    figure, (means, *_) = canvas(len(names) + 1, 2, panel_inches=(5.6, 2.1))
+    accuracy, *lanes = figure.axes[1::2]
+    for unused in figure.axes[2::2]:
+        unused.remove()
+    means.set_subplotspec(figure.axes[1].get_gridspec()[:, 0])  # type: ignore[index]
+    _draw_means(means, comparison)
+
+    for name, steps in timelines.items():
+        accuracy.plot(steps.end_ms, steps.accuracy, label=name)
+    accuracy.axhline(comparison.job.task.target_accuracy, color=FAINT, linestyle="--")
+    label(accuracy, f"Accuracy on cluster {cluster}", "ms")
+    workers = comparison.job.cluster.workers
+    window_ms = _TIMELINE_PUSHES * workers * comparison.job.push_ms
+    for axes, (name, steps) in zip(lanes, timelines.items(), strict=True):
+        _draw_workers(axes, steps, workers, window_ms, legend=axes is lanes[-1])
+        label(axes, name, "ms", "worker")
+    return figure
+
+
+def _shown(comparison: Comparison) -> list[str]:
+    ours = [name for name in comparison.entrants if name not in comparison.baselines]
+    theirs = [comparison.best()] if comparison.baselines else []
+    return list(dict.fromkeys(ours[:1] + theirs + ["bsp"] * ("bsp" in comparison.baselines)))
+
+
+def _draw_means(axes: Axes, comparison: Comparison) -> None:
+    table = comparison.table[::-1]
+    colours = np.where(table.policy.isin(comparison.baselines), FAINT, AFTER)
+    spread = np.abs([table.time_ms - table.low_ms, table.high_ms - table.time_ms])
+    axes.barh(range(len(table)), table.time_ms, xerr=spread, color=colours)
+    axes.set_yticks(range(len(table)), table.policy, parse_math=False)
+    for place, row in enumerate(table.to_dict("records")):
+        if row["reached"] < 1:
+            text = f" {1 - row['reached']:.0%} missed ({row['diverged']:.0%} diverged)"
+            axes.text(0, place, text, va="center", fontsize=7.5, color=BEFORE)
+    label(axes, "Mean time to the target, with 95% intervals", "ms")
+
+
+def _draw_workers(
+    axes: Axes, steps: pd.DataFrame, workers: int, window_ms: float, legend: bool
+) -> None:
+    """From the middle of the run. What is left blank is waiting."""
+    start_ms = max((steps.end_ms.max() - window_ms) / 2, 0)
+    steps = steps[(steps.end_ms > start_ms) & (steps.pull_ms < start_ms + window_ms)]
+    wasted = steps.weight == 0
+    spans = [
+        ("computing", AFTER, steps[~wasted], "compute_ms", "push_ms"),
+        ("dropped or cancelled", FAINT, steps[wasted], "compute_ms", "push_ms"),
+        ("sending", BEFORE, steps, "pull_ms", "compute_ms"),
+        ("", BEFORE, steps, "push_ms", "end_ms"),
+    ]
+    for name, colour, rows, begin, end in spans:
+        widths = rows[end] - rows[begin]
+        axes.barh(rows.worker, widths, left=rows[begin], color=colour, edgecolor="white", lw=0.3)
+        if legend and name:
+            axes.fill([], [], color=colour, label=name)
+    if legend:
+        axes.fill([], [], facecolor="white", edgecolor=FAINT, label="waiting")
+    axes.set(xlim=(start_ms, start_ms + window_ms), ylim=(-0.6, workers - 0.4))
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(False)

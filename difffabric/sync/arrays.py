@@ -1,0 +1,64 @@
+"""A pytree of arrays in a safetensors file, with its kind, format version and description."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+from jaxtyping import PyTree
+from safetensors import SafetensorError, safe_open
+
+from difffabric.engine.batch_packing import is_key
+from difffabric.errors import InputError
+from difffabric.files import at, write_bytes
+
+VERSION = 1
+
+
+def write_arrays(path: Path, kind: str, tree: PyTree, about: dict[str, Any], force: bool) -> None:
+    arrays = {name: plain(leaf) for name, leaf in _named(tree).items()}
+    header = json.dumps({"kind": kind, "format_version": VERSION, **about})
+    write_bytes(path, safetensors.numpy.save(arrays, {"difffabric": header}), force)
+
+
+def read_arrays(path: Path, kind: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    with at(path):
+        if not path.is_file():
+            raise InputError(f"no such file; `difffabric sync train --out DIR` writes a {kind}")
+        try:
+            with safe_open(path, "numpy") as file:
+                about = dict(json.loads(file.metadata()["difffabric"]))
+                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except OSError as error:
+            raise InputError(f"cannot be read: {error}") from None
+        except (SafetensorError, KeyError, TypeError, ValueError):
+            about = {}
+        if about.get("kind") != kind:
+            raise InputError(f"this is no {kind} of difffabric's, or it is damaged")
+        if (version := about.get("format_version")) != VERSION:
+            raise InputError(f"this difffabric reads format {VERSION}, not {version!r}; upgrade it")
+    return arrays, about
+
+
+def filled(template: PyTree, arrays: dict[str, np.ndarray]) -> PyTree:
+    """A pytree like `template`, with these arrays for leaves."""
+    named = _named(template)
+    if named.keys() == arrays.keys():
+        leaves = [
+            jax.random.wrap_key_data(jax.device_put(arrays[name])) if is_key(like) else arrays[name]
+            for name, like in named.items()
+        ]
+        if [leaf.shape for leaf in leaves] == [like.shape for like in named.values()]:
+            return jax.tree.unflatten(jax.tree.structure(template), leaves)
+    raise InputError("its arrays do not fit these features, actions and Q-network")
+
+
+def plain(leaf: Any) -> np.ndarray:
+    return np.array(jax.random.key_data(leaf) if is_key(leaf) else leaf, order="C")
+
+
+def _named(tree: PyTree) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}

@@ -1,0 +1,137 @@
+"""How long each worker takes to compute a gradient."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from difffabric.errors import InputError
+
+MAX_WORKERS = 4096
+STEPS_DRAWN = 512  # for each worker; a longer run goes through them again
+SPELLS_DRAWN = 16
+
+
+class StepTimes(NamedTuple):
+    """One cluster, drawn before the run, so that every policy meets the same times."""
+
+    table_ms: Float[Array, "worker step"]
+    spell_edges_ms: Float[Array, "worker edge"]  # a spell begins at even edges and ends at odd
+    spell_slowdown: Float[Array, ""]
+
+    def next_ms(self, steps: Int[Array, " worker"], now_ms: Array) -> Float[Array, " worker"]:
+        """The time of each worker's step number `steps`, were it to begin now."""
+        workers, drawn = self.table_ms.shape
+        plain_ms = self.table_ms[jnp.arange(workers), steps % drawn]
+        passed = self.spell_edges_ms <= now_ms % self.spell_edges_ms[:, -1:]
+        return plain_ms * jnp.where(passed.sum(axis=1) % 2 == 1, self.spell_slowdown, 1.0)
+
+
+class Cluster(eqx.Module):
+    """A family of clusters; a seed picks one. The effects combine, and all are off by default.
+
+    A step takes `step_ms` plus Gaussian `jitter_ms`, or the next of `measured_ms`. That is
+    multiplied by a Pareto factor of index `tail`, and divided by the worker's entry in `speeds`,
+    which repeats over the workers. A straggler adds a Gaussian sleep to every step: `stragglers`
+    of the workers are one, and each of the others with `straggler_chance`. Slow spells come and
+    go for each worker, with exponential lengths.
+    """
+
+    workers: int = eqx.field(static=True, default=10)
+    step_ms: float = 1.0
+    jitter_ms: float = 0.0
+    tail: float = np.inf
+    speeds: tuple[float, ...] = eqx.field(default=(1.0,), converter=tuple)
+    stragglers: int = 0
+    straggler_chance: float = 0.0
+    sleep_ms: float = 0.0
+    sleep_jitter_ms: float = 0.0
+    spell_slowdown: float = 1.0
+    spell_ms: float = 100.0
+    between_spells_ms: float = 400.0
+    # A row for each measured worker, padded with NaN; the rows repeat over the workers.
+    measured_ms: Float[np.ndarray, "measured step"] | None = None
+
+    def __check_init__(self) -> None:
+        positive = (self.step_ms, self.spell_ms, self.between_spells_ms, *self.speeds)
+        spreads = (self.jitter_ms, self.sleep_ms, self.sleep_jitter_ms)
+        rules = {
+            f"1 to {MAX_WORKERS:,} workers": 1 <= self.workers <= MAX_WORKERS,
+            "a step time, spell lengths and speeds above 0": len(self.speeds) > 0
+            and all(0 < each < np.inf for each in positive),
+            "a jitter and a sleep of 0 or more": all(0 <= each < np.inf for each in spreads),
+            "a tail index above 1, or its mean step is infinite": self.tail > 1,
+            f"0 to {self.workers} stragglers": 0 <= self.stragglers <= self.workers,
+            "a straggler chance from 0 to 1": 0 <= self.straggler_chance <= 1,
+            "a sleep for its stragglers": self.sleep_ms + self.sleep_jitter_ms > 0
+            or self.stragglers + self.straggler_chance == 0,
+            "a spell slowdown of 1 or more": 1 <= self.spell_slowdown < np.inf,
+            "a row of measured times above 0 for each worker": self.measured_ms is None
+            or _is_padded_table(np.asarray(self.measured_ms)),
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise InputError(f"a cluster needs {rule}")
+
+    def replace(self, **changes: Any) -> Self:
+        return replace(self, **changes)
+
+    def steps_per_ms(self, added_ms: float) -> float:
+        """Roughly, of all workers together, if each step takes `added_ms` more and none waits."""
+        plain_ms = (
+            self.step_ms if self.measured_ms is None else np.nanmean(self.measured_ms, axis=1)
+        )
+        step_ms = np.resize(plain_ms, (self.workers,)) / np.resize(self.speeds, self.workers)
+        step_ms = step_ms / (1 - 1 / self.tail) + added_ms
+        share = 1 - (1 - self.stragglers / self.workers) * (1 - self.straggler_chance)
+        slow = self.spell_ms / (self.spell_ms + self.between_spells_ms)
+        paces = (1 - share) / step_ms + share / (step_ms + self.sleep_ms)
+        return float(paces.sum() * (1 - slow + slow / self.spell_slowdown))
+
+    def draw(self, key: PRNGKeyArray) -> StepTimes:
+        steps = STEPS_DRAWN if self.measured_ms is None else self.measured_ms.shape[1]
+        steps = max(steps, STEPS_DRAWN)
+        # One block of dice, since every call for random numbers takes long to compile.
+        sizes = np.array([steps, steps, steps, 2 * SPELLS_DRAWN, 1, 1, 1])
+        block = jax.random.uniform(key, (self.workers, sizes.sum()), minval=1e-7)
+        plain, tail, sleep, spells, slow, chosen, chance = jnp.split(block, sizes.cumsum()[:-1], 1)
+
+        speed = jnp.resize(jnp.asarray(self.speeds, float), (self.workers,))[:, None]
+        rank = (chosen > chosen.T).sum(axis=1, keepdims=True)
+        straggles = (rank < self.stragglers) | (chance < self.straggler_chance)
+        sleep_ms = jnp.maximum(self.sleep_ms + self.sleep_jitter_ms * _gaussian(sleep), 0)
+        return StepTimes(
+            self._plain_ms(plain) * tail ** (-1 / self.tail) / speed + straggles * sleep_ms,
+            self._spell_edges_ms(spells, slow[:, 0]),
+            jnp.asarray(self.spell_slowdown, float),
+        )
+
+    def _plain_ms(self, dice: Float[Array, "worker step"]) -> Float[Array, "worker step"]:
+        if self.measured_ms is None:
+            return jnp.maximum(self.step_ms + self.jitter_ms * _gaussian(dice), 0.1 * self.step_ms)
+        # All workers begin at the same point of the log, which keeps their slow stretches aligned.
+        rows = jnp.asarray(self.measured_ms)[jnp.arange(self.workers) % len(self.measured_ms)]
+        lengths = jnp.isfinite(rows).sum(axis=1, keepdims=True)
+        first = (dice[0, 0] * lengths).astype(int)
+        return jnp.take_along_axis(rows, (first + jnp.arange(dice.shape[1])) % lengths, axis=1)
+
+    def _spell_edges_ms(self, dice: Array, first_dice: Array) -> Float[Array, "worker edge"]:
+        means_ms = jnp.tile(jnp.array([self.between_spells_ms, self.spell_ms]), SPELLS_DRAWN)
+        starts_slow = first_dice < self.spell_ms / (self.spell_ms + self.between_spells_ms)
+        return (-means_ms * jnp.log(dice)).at[:, 0].multiply(1.0 - starts_slow).cumsum(axis=1)
+
+
+def _gaussian(dice: Array) -> Array:
+    return 2**0.5 * jax.lax.erf_inv(2 * dice - 1)
+
+
+def _is_padded_table(table: np.ndarray) -> bool:
+    if table.ndim != 2 or not table.size:
+        return False
+    known = ~np.isnan(table)
+    in_front = (known[:, :-1] >= known[:, 1:]).all() and known[:, 0].all()
+    return bool(in_front and ((table[known] > 0) & np.isfinite(table[known])).all())

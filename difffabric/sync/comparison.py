@@ -1,0 +1,208 @@
+"""`compare`: policies and baselines on the same unseen clusters."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from difffabric.errors import InputError, unknown
+from difffabric.sync import baselines as fixed
+from difffabric.sync import episode
+from difffabric.sync.baselines import Entrant
+from difffabric.sync.env import Job
+from difffabric.sync.episode import Purpose
+from difffabric.sync.ledger import Rule
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MAX_EPISODES = 100_000
+TUNING_EPISODES = 16
+_RESAMPLES = 2000
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """`runs` has a row for each policy and cluster. A run that missed counts at the time cap."""
+
+    job: Job
+    seed: int
+    entrants: dict[str, Entrant]
+    baselines: tuple[str, ...]
+    runs: pd.DataFrame
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each policy, the fastest first, with the 95% interval of its mean time."""
+        rows = []
+        for name, runs in self.runs.groupby("policy", sort=False):
+            low, high = np.quantile(self._resampled(runs.time_ms.to_numpy()), [0.025, 0.975])
+            rows.append(
+                {
+                    "policy": name,
+                    "time_ms": runs.time_ms.mean(),
+                    "low_ms": low,
+                    "high_ms": high,
+                    "median_ms": runs.time_ms.median(),
+                    "reached": runs.reached.mean(),
+                    "diverged": runs.diverged.mean(),
+                    "pushes": runs.pushes.mean(),
+                    "learning_rate": self.entrants[str(name)].learning_rate,
+                    "parameter": self.entrants[str(name)].parameter,
+                }
+            )
+        table = pd.DataFrame(rows).astype({"parameter": "Int64"})
+        return table.sort_values("time_ms", kind="stable", ignore_index=True)
+
+    def best(self, among: Iterable[str] | None = None) -> str:
+        """The fastest of these; by default, of the baselines."""
+        names = list(self.baselines if among is None else among)
+        if not names:
+            raise InputError("this comparison has no baselines; name the policies to choose from")
+        return min(names, key=lambda name: self._times_ms(name).mean())
+
+    def speedup(
+        self, policy: str | Iterable[str] = "learned", over: str | None = None
+    ) -> tuple[float, float, float]:
+        """How many times as fast as `over`, by default the best baseline, with its 95% interval.
+
+        Several policies, such as the seeds of one training, count by their mean; the interval
+        then resamples them as well as the clusters.
+        """
+        names = [policy] if isinstance(policy, str) else list(policy)
+        ours, theirs = np.array([*map(self._times_ms, names)]), self._times_ms(over or self.best())
+        drawn = np.random.default_rng(1).integers(len(names), size=(len(names), _RESAMPLES))
+        ours_again = np.take_along_axis(np.array([*map(self._resampled, ours)]), drawn, axis=0)
+        low, high = np.quantile(self._resampled(theirs) / ours_again.mean(axis=0), [0.025, 0.975])
+        return float(theirs.mean() / ours.mean()), float(low), float(high)
+
+    def timeline(self, policy: str, cluster: int = 0) -> pd.DataFrame:
+        """One of the runs again, in detail: a row for each step of a worker."""
+        rule, learning_rate, _ = self._entrant(policy)
+        key = Purpose.JUDGING.keys(self.seed, cluster + 1)[cluster]
+        return episode.timeline(self.job.at_rate(learning_rate), rule, key)
+
+    def plot(self, policies: Iterable[str] | None = None, cluster: int = 0) -> "Figure":
+        """Every policy's time; and on one cluster, accuracy against time and workers' timelines."""
+        from difffabric.report.sync import plot_comparison
+
+        return plot_comparison(self, policies, cluster)
+
+    def to_dict(self) -> dict[str, Any]:
+        rows = self.table.set_index("policy").to_dict("index")
+        policies = {
+            name: {
+                "time": row.pop("time_ms"),
+                "interval": [row.pop("low_ms"), row.pop("high_ms")],
+                "median": row.pop("median_ms"),
+                **row,
+            }
+            for name, row in rows.items()
+        }
+        return {
+            "job": self.job.name,
+            "workers": self.job.cluster.workers,
+            "episodes": len(self.runs) // len(self.entrants),
+            "seed": self.seed,
+            "time_unit": "ms",
+            "time_cap": float(self.job.time_cap_ms),
+            "policies": policies,
+        }
+
+    def _repr_html_(self) -> str:
+        from difffabric.report.notebook import table_html
+
+        return table_html(self.table.astype(object).replace({pd.NA: None}))
+
+    def __repr__(self) -> str:
+        return self.table.to_string(index=False)
+
+    def _entrant(self, name: str) -> Entrant:
+        if name not in self.entrants:
+            raise unknown("policy", name, self.entrants)
+        return self.entrants[name]
+
+    def _times_ms(self, name: str) -> np.ndarray:
+        self._entrant(name)
+        return self.runs.time_ms[self.runs.policy == name].to_numpy()
+
+    @staticmethod
+    def _resampled(times_ms: np.ndarray) -> np.ndarray:
+        """Bootstrap means. Every policy gets the same draws of clusters, so ratios are paired."""
+        rng, count = np.random.default_rng(0), len(times_ms)
+        return np.array(
+            [times_ms[rng.integers(count, size=count)].mean() for _ in range(_RESAMPLES)]
+        )
+
+
+def compare(
+    job: Job,
+    policies: Rule | Mapping[str, Rule] | None = None,
+    *,
+    episodes: int = 64,
+    seed: int = 0,
+    baselines: Iterable[str] | Comparison | None = None,
+    tuned: bool = True,
+    progress: Callable[[float, str], None] | None = None,
+) -> Comparison:
+    """Time to the target accuracy, on `episodes` clusters that no training or tuning has seen.
+
+    `policies` is one, named `learned`, or several by name; each is a `Policy` or any function
+    from a `Ledger` to a `Decision`. `baselines` names some of them, by default all, and with
+    `tuned` each also runs at its own best rate and parameter. An earlier comparison of the same
+    job, seed and episodes, given as `baselines`, lends its runs.
+    """
+    if not 1 <= episodes <= MAX_EPISODES:
+        raise InputError(f"a comparison takes 1 to {MAX_EPISODES:,} episodes, not {episodes:,}")
+    named = policies if isinstance(policies, Mapping) else {"learned": policies}
+    rate = float(job.task.learning_rate)
+    ours = {name: Entrant(rule, rate) for name, rule in named.items() if rule is not None}
+    on_device, report = jax.device_put(job), progress or (lambda done, doing: None)
+    if isinstance(baselines, Comparison):
+        theirs = {name: baselines.entrants[name] for name in baselines.baselines}
+        lent = _lent_runs(baselines, job, seed, episodes)
+    else:
+        names = [baselines] if isinstance(baselines, str) else baselines
+        theirs, lent = _baselines(on_device, names, tuned, seed, report), {}
+    if clashes := ours.keys() & theirs.keys():
+        raise InputError(f"{min(clashes)!r} is a baseline's name; give the policy another")
+    if not (entrants := ours | theirs):
+        raise InputError("there is nothing to compare: give a policy or a baseline")
+
+    keys, tables = Purpose.JUDGING.keys(seed, episodes), []
+    for place, (name, (rule, learning_rate, _)) in enumerate(entrants.items()):
+        report((tuned + place / len(entrants)) / (tuned + 1), f"Running {name}")
+        if (runs := lent.get(name)) is None:
+            outcome = episode.run_all(on_device.at_rate(learning_rate), rule, keys)
+            runs = pd.DataFrame({"policy": name, "cluster": range(episodes), **outcome._asdict()})
+        tables.append(runs.astype({"time_ms": float}))
+    return Comparison(job, seed, entrants, tuple(theirs), pd.concat(tables, ignore_index=True))
+
+
+def _baselines(
+    job: Job,
+    names: Iterable[str] | None,
+    tuned: bool,
+    seed: int,
+    report: Callable[[float, str], None],
+) -> dict[str, Entrant]:
+    catalog, rate = fixed.catalog(job.cluster.workers, names), float(job.task.learning_rate)
+    entrants = {name: each.at(rate, each.usual) for name, each in catalog.items()}
+    keys = Purpose.TUNING.keys(seed, TUNING_EPISODES)
+    for place, (name, each) in enumerate(catalog.items() if tuned else ()):
+        report(place / len(catalog) / 2, f"Tuning {name}")
+        entrants[f"{name}-tuned"] = fixed.tune(job, each, keys)
+    return entrants
+
+
+def _lent_runs(earlier: Comparison, job: Job, seed: int, episodes: int) -> dict[str, pd.DataFrame]:
+    runs = {name: earlier.runs[earlier.runs.policy == name] for name in earlier.baselines}
+    same = earlier.job is job and earlier.seed == seed
+    if not same or any(len(each) != episodes for each in runs.values()):
+        raise InputError(
+            "an earlier comparison lends its runs only to the same job, seed and episodes"
+        )
+    return runs

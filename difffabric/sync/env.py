@@ -1,0 +1,156 @@
+"""A training job as an environment: pure `reset` and `step`, one step a gradient."""
+
+from dataclasses import fields
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from difffabric.errors import InputError
+from difffabric.sync import sgd, workers
+from difffabric.sync.cluster import Cluster, StepTimes
+from difffabric.sync.ledger import Decision, Ledger
+from difffabric.sync.networks import Network, NoNetwork
+from difffabric.sync.task import Task
+
+CAP_PUSHES = 5000  # the default time cap is what this many take when no worker waits
+BATCHES_DRAWN = 1024  # a longer run goes through them again, each time shifted
+DIVERGED_LOSS = 100  # times the first loss
+
+
+class Job(eqx.Module):
+    """Workers, what they train, and the network to their server. A pytree, for `jit` and `vmap`.
+
+    A run that has not reached its target by `time_cap_ms` ends there. Left out, it is the time
+    that 5,000 pushes take when no worker waits.
+    """
+
+    cluster: Cluster
+    task: Task
+    network: Network
+    time_cap_ms: float
+    name: str = eqx.field(static=True)
+    push_ms: float  # roughly, between two pushes when no worker waits
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        task: Task,
+        network: Network | None = None,
+        time_cap_ms: float | None = None,
+        name: str = "job",
+    ) -> None:
+        self.cluster, self.task, self.name = cluster, task, name
+        self.network = (network or NoNetwork()).with_workers(cluster.workers)
+        self.push_ms = _push_ms(cluster, self.network)
+        self.time_cap_ms = CAP_PUSHES * self.push_ms if time_cap_ms is None else time_cap_ms
+        if not 0 < self.time_cap_ms < np.inf:
+            raise InputError("the time cap must be above 0")
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other parts. The time cap keeps its length in pushes, unless it is given."""
+        parts = {each.name: getattr(self, each.name) for each in fields(self)} | changes
+        del parts["push_ms"]
+        job = type(self)(**parts)
+        if "time_cap_ms" in changes:
+            return job
+        cap_ms = float(self.time_cap_ms) * (job.push_ms / float(self.push_ms))
+        return eqx.tree_at(lambda job: job.time_cap_ms, job, cap_ms)
+
+    def at_rate(self, learning_rate: ArrayLike) -> Self:
+        """A copy with another learning rate, which may be traced."""
+        return eqx.tree_at(lambda job: job.task.learning_rate, self, learning_rate)
+
+    def with_workers(self, count: int) -> Self:
+        stragglers = min(self.cluster.stragglers, max(count, 0))
+        return self.replace(cluster=self.cluster.replace(workers=count, stragglers=stragglers))
+
+
+def _push_ms(cluster: Cluster, network: Network) -> float:
+    transfer_ms, busy_ms = network.least_ms()
+    return float(max(1 / cluster.steps_per_ms(2 * transfer_ms), busy_ms))
+
+
+class State(NamedTuple):
+    """A run, stopped as a gradient arrives. A policy may read `ledger`, and nothing else."""
+
+    ledger: Ledger
+    time_ms: Float[Array, ""]
+    accuracy: Float[Array, ""]  # on the validation data, at the last check
+    reached: Bool[Array, ""]
+    diverged: Bool[Array, ""]
+    timed_out: Bool[Array, ""]
+    sgd: sgd.Sgd
+    workers: workers.Workers
+    times: StepTimes
+    batches: Int[Array, " push"]  # the first sample of each
+
+    @property
+    def done(self) -> Bool[Array, ""]:
+        return self.reached | self.diverged | self.timed_out
+
+
+def reset(job: Job, key: PRNGKeyArray) -> State:
+    """Draw a cluster, a model and an order of batches; release all; run to the first gradient."""
+    cluster_key, model_key, batch_key, network_key = jax.random.split(key, 4)
+    count, zero, no = job.cluster.workers, jnp.zeros((), float), jnp.zeros((), bool)
+    state = State(
+        ledger=Ledger.new(count),
+        time_ms=zero,
+        accuracy=zero,
+        reached=no,
+        diverged=no,
+        timed_out=no,
+        sgd=sgd.init(job.task, count, model_key),
+        workers=workers.init(job.network, count, network_key),
+        times=job.cluster.draw(cluster_key),
+        batches=(jax.random.bits(batch_key, (BATCHES_DRAWN,), "uint32") >> 2).astype(int),
+    )
+    return _await_gradient(job, state, jnp.ones(count, bool))
+
+
+def step(job: Job, state: State, decision: Decision) -> State:
+    """Carry out a decision on the gradient that has arrived, and run to the next one.
+
+    Once the target is reached the clock stays, so `time_ms` is then the time to target.
+    """
+    task = job.task
+    ledger, decision = state.ledger.settle(decision)
+    model = sgd.absorb(task, state.sgd, decision.weight, decision.update)
+    accuracy = jax.lax.cond(
+        ledger.pushes % task.check_every == 0,
+        lambda: task.accuracy(model.params, model.rest),
+        lambda: state.accuracy,
+    )
+    state = state._replace(
+        ledger=ledger,
+        accuracy=accuracy,
+        reached=state.reached | (accuracy >= task.target_accuracy) & ~state.done,
+        sgd=sgd.hand_out(model, decision.release),
+    )
+    return _await_gradient(job, state, decision.release)
+
+
+def _await_gradient(job: Job, state: State, released: Bool[Array, " worker"]) -> State:
+    crew = workers.release(job.network, state.workers, released, state.time_ms)
+    left_ms = job.time_cap_ms - state.time_ms
+    crew, sender, elapsed_ms = workers.next_arrival(
+        job.network, state.times, crew, state.time_ms, left_ms
+    )
+    late = elapsed_ms > left_ms
+    elapsed_ms = jnp.where(state.done, 0, jnp.minimum(elapsed_ms, left_ms))
+    first = state.batches[state.ledger.pushes % BATCHES_DRAWN] + state.ledger.pushes
+    model, loss, overlap = sgd.receive(job.task, state.sgd, sender, first)
+    ledger = state.ledger.after_arrival(sender, elapsed_ms, loss, overlap)
+    return state._replace(
+        ledger=ledger,
+        time_ms=state.time_ms + elapsed_ms,
+        diverged=state.diverged | ~(loss <= DIVERGED_LOSS * ledger.first_loss) & ~state.done,
+        timed_out=state.timed_out | late & ~state.done,
+        sgd=model,
+        workers=crew,
+    )

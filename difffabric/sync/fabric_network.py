@@ -1,0 +1,229 @@
+"""Pulls and pushes as messages in the engine's own step, beside any background traffic."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from difffabric.dcqcn.profiles import Nic
+from difffabric.dcqcn.setting import Setting
+from difffabric.engine import model
+from difffabric.engine.finish import Finished
+from difffabric.engine.network import Network as Ports
+from difffabric.engine.network import Paths
+from difffabric.engine.state import Control, Orders, State, give, init
+from difffabric.engine.step import step
+from difffabric.errors import InputError
+from difffabric.fabric.routing import NO_PORT, Routes
+from difffabric.fabric.topology import Fabric
+from difffabric.scenario import Scenario
+from difffabric.sync.background import Background, Cursor
+from difffabric.sync.networks import Network, Transfers
+from difffabric.traffic.graph import Traffic
+
+_MOST_TICKS = 2**20  # of one jump, so that float32 still counts them
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """Where the job runs. Compared by identity, so that another setting compiles nothing."""
+
+    fabric: Fabric
+    nic: Nic | str
+    step_us: float
+    ecmp_seed: int
+    servers: np.ndarray
+    hosts: np.ndarray  # workers take them in turn
+    workers: int
+    bytes: float
+    background: Traffic | None
+
+    @cached_property
+    def exchange(self) -> Traffic:
+        """Every pull, then every push, by worker and then by shard."""
+        worker, server = np.meshgrid(np.arange(self.workers), self.servers, indexing="ij")
+        ends = np.stack([server, self.hosts[worker % len(self.hosts)]])
+        queue_pair = np.tile(worker.ravel() // len(self.hosts), 2)
+        size = self.bytes / len(self.servers)
+        return Traffic.of(ends.ravel(), ends[::-1].ravel(), size, queue_pair=queue_pair)
+
+    def scenario(self, traffic: Traffic, setting: Setting | str | None = None) -> Scenario:
+        return Scenario(
+            self.fabric, traffic, setting, self.nic, ecmp_seed=self.ecmp_seed, step_us=self.step_us
+        )
+
+
+class InFlight(NamedTuple):
+    """The job's clock runs less than a tick ahead of the engine's, which times count from."""
+
+    engine: State
+    now_us: Float[Array, ""]
+    due_us: Float[Array, "2 worker shard"]  # infinite until the engine knows, and for no message
+    cursor: Cursor | None
+
+
+class FabricNetwork(Network):
+    """A DCQCN fabric. A transfer is `bytes`, split evenly over the server's shards.
+
+    `servers` is their hosts, or a count of the fabric's first hosts. Workers take `hosts`, by
+    default all others, in turn. `background` traffic begins again whenever it has all finished.
+    """
+
+    site: Site = eqx.field(static=True)
+    setting: Setting
+    ports: Ports
+    paths: Paths
+    shard_bytes: Float[Array, ""]
+    background: Background | None
+
+    @classmethod
+    def of(
+        cls,
+        fabric: Fabric,
+        bytes: float,
+        *,
+        servers: int | Sequence[int] = 1,
+        hosts: Sequence[int] | None = None,
+        setting: Setting | str | None = None,
+        nic: Nic | str = "connectx",
+        background: Traffic | None = None,
+        step_us: float = 4.0,
+        ecmp_seed: int = 0,
+    ) -> Self:
+        shards = fabric.hosts[: max(servers, 0)] if isinstance(servers, int) else np.array(servers)
+        others = np.setdiff1d(fabric.hosts, shards) if hosts is None else np.array(hosts)
+        if not (len(shards) and len(others)):
+            raise InputError("the fabric needs a host for each server shard, and one for workers")
+        if not 0 < bytes < np.inf:
+            raise InputError("a transfer needs a size above 0")
+        site = Site(fabric, nic, step_us, ecmp_seed, shards, others, len(others), bytes, background)
+        return cls._on(site, setting)
+
+    @classmethod
+    def _on(cls, site: Site, setting: Setting | str | None) -> Self:
+        scenario = site.scenario(site.exchange, setting)
+        ports, routes = Ports.of(site.fabric, scenario.nic, site.step_us), model.route(scenario)
+        background = None
+        if site.background is not None:
+            other = model.build(site.scenario(site.background))
+            hops = max(routes.data.shape[1], other.routes.data.shape[1])
+            routes = _padded(routes, hops)
+            background = Background(other.schedule, _paths(ports, _padded(other.routes, hops)))
+        shard_bytes = jnp.asarray(site.exchange.bytes[0], float)
+        return cls(site, scenario.setting, ports, _paths(ports, routes), shard_bytes, background)
+
+    @property
+    def scenario(self) -> Scenario:
+        """All pulls and pushes at once, under the network's setting."""
+        return self.site.scenario(self.site.exchange, self.setting)
+
+    def with_workers(self, workers: int) -> Self:
+        if workers == self.site.workers:
+            return self
+        return self._on(replace(self.site, workers=workers), self.setting)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy under another `setting`, which may be a preset's name."""
+        if isinstance(name := changes.get("setting"), str):
+            changes["setting"] = Setting.preset(name, self.site.fabric)
+        return replace(self, **changes)
+
+    def least_ms(self) -> tuple[float, float]:
+        wire_ms = self.site.bytes * 8e-6 / self.site.fabric.host_gbps
+        return wire_ms, wire_ms / len(self.site.servers)
+
+    def init(self, workers: int, key: PRNGKeyArray) -> InFlight:
+        paths = self.paths
+        if self.background:
+            paths = _side_by_side(paths, self.background.first_paths)
+        engine = init(self.ports, paths, self._per_port(), seed=jax.random.bits(key))
+        due_us = jnp.full((2, workers, len(self.site.servers)), jnp.inf, float)
+        state = InFlight(engine, jnp.zeros((), float), due_us, None)
+        if self.background:
+            state = self._dispatch(state, *self.background.begin(engine.tick))
+        return state
+
+    def adopt(self, state: InFlight) -> InFlight:
+        """A run that began under another setting, carrying on under this network's."""
+        control = Control.of(self.ports, self._per_port(), state.engine.law)
+        return state._replace(engine=state.engine.replace(control=control))
+
+    def order(self, state: InFlight, start: Transfers, cancel: Transfers) -> InFlight:
+        others = len(state.engine.busy) - state.due_us.size
+
+        def slots(transfers: Transfers) -> Array:
+            return jnp.pad(jnp.repeat(transfers.ravel(), len(self.site.servers)), (0, others))
+
+        orders = Orders(slots(start), self.shard_bytes, state.now_us, slots(cancel))
+        return state._replace(
+            engine=give(self.ports, state.engine, orders),
+            due_us=jnp.where((start | cancel)[..., None], jnp.inf, state.due_us),
+        )
+
+    def advance(self, state: InFlight, limit_ms: Array) -> tuple[InFlight, Array, Transfers]:
+        step_us, first_tick = self.ports.step_us, state.engine.tick
+        limit_us = state.now_us + 1000 * limit_ms
+
+        def passed_us(state: InFlight) -> Array:
+            return (state.engine.tick - first_tick) * step_us
+
+        def ahead_us(state: InFlight) -> Array:
+            return jnp.minimum(state.due_us.max(axis=-1).min(), limit_us - passed_us(state))
+
+        def one_step(state: InFlight) -> InFlight:
+            most_ticks = jnp.minimum(ahead_us(state) / step_us, _MOST_TICKS).astype(int)
+            engine, finished = step(self.ports, state.engine, most_ticks=most_ticks)
+            count, shape = state.due_us.size, state.due_us.shape
+            ours = Finished(*(each[:count].reshape(shape) for each in finished))
+            due_us = state.due_us - (engine.tick - state.engine.tick) * step_us
+            state = state._replace(
+                engine=engine, due_us=jnp.where(ours.slots, ours.after_us, due_us)
+            )
+            return self._serve_background(state, Finished(*(each[count:] for each in finished)))
+
+        after = jax.lax.while_loop(lambda state: ahead_us(state) >= step_us, one_step, state)
+        now_us = jnp.maximum(ahead_us(after), state.now_us - passed_us(after))
+        ended = after.due_us.max(axis=-1) <= now_us
+        elapsed_ms = (passed_us(after) + now_us - state.now_us) / 1000
+        elapsed_ms = jnp.where(ended.any(), jnp.minimum(elapsed_ms, limit_ms), limit_ms)
+        due_us = jnp.where(ended[..., None], jnp.inf, after.due_us)
+        return after._replace(now_us=now_us, due_us=due_us), elapsed_ms, ended
+
+    def _per_port(self) -> Setting:
+        return model.per_port(self.site.scenario(self.site.exchange), self.setting)
+
+    def _serve_background(self, state: InFlight, finished: Finished) -> InFlight:
+        if (background := self.background) is None or (cursor := state.cursor) is None:
+            return state
+        tick, step_us = state.engine.tick, self.ports.step_us
+        return jax.lax.cond(
+            finished.slots.any(),
+            lambda: self._dispatch(state, *background.follow(cursor, finished, tick, step_us)),
+            lambda: state,
+        )
+
+    def _dispatch(self, state: InFlight, cursor: Cursor, orders: Orders) -> InFlight:
+        """Give the background's orders to its slots, which come after the job's."""
+        no, zero = jnp.zeros(state.due_us.size, bool), jnp.zeros(state.due_us.size)
+        ours = Orders(no, zero, zero, no, no, self.paths)
+        theirs = orders._replace(cancel=jnp.zeros_like(orders.start))
+        engine = give(self.ports, state.engine, _side_by_side(ours, theirs))
+        return state._replace(engine=engine, cursor=cursor)
+
+
+_paths = jax.jit(Paths.of)
+
+
+def _side_by_side(first: Any, second: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.concatenate([a, b], axis=-1), first, second)
+
+
+def _padded(routes: Routes, hops: int) -> Routes:
+    more = ((0, 0), (0, hops - routes.data.shape[1]))
+    return Routes(*(np.pad(each, more, constant_values=NO_PORT) for each in routes))

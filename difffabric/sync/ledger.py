@@ -1,0 +1,139 @@
+"""What a parameter server knows, and what it can decide. A policy maps one to the other."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+
+HISTORY = 10  # pushes that the ledger remembers one by one
+MEMORY = 32  # pushes that its running means look back over
+
+
+class Decision(NamedTuple):
+    """The answer to one gradient.
+
+    Released workers pull the model and compute on it; one that is busy abandons its step. The
+    gradient joins the pending ones with `weight`, and with `update` the optimizer steps on their
+    sum. If every worker would be left idle, all are released, so no policy can deadlock.
+    """
+
+    release: Bool[Array, " worker"]
+    weight: ArrayLike = 1.0
+    update: ArrayLike = True
+
+    def as_arrays(self) -> "Decision":
+        weight, update = jnp.asarray(self.weight, float), jnp.asarray(self.update, bool)
+        return Decision(jnp.asarray(self.release, bool), weight, update)
+
+
+class Ledger(NamedTuple):
+    """The server's books as a gradient arrives, kept from arrivals and its own decisions alone."""
+
+    sender: Int[Array, ""]
+    pushes: Int[Array, ""]  # this one included
+    elapsed_ms: Float[Array, ""]  # since the push before
+    applied: Float[Array, ""]  # the sum of all weights so far
+    overlap: Float[Array, ""]  # see `sgd.overlap`
+    idle: Bool[Array, " worker"]  # the sender included
+    steps: Int[Array, " worker"]  # gradients received
+    age_ms: Float[Array, " worker"]  # since its release
+    turnaround_ms: Float[Array, " worker"]  # from release to arrival, the last time
+    behind: Int[Array, " worker"]  # others' pushes since its release
+    missed: Float[Array, " worker"]  # the sum of their weights
+    losses: Float[Array, " history"]  # as the workers reported them, the newest first
+    stalenesses: Float[Array, " history"]
+    first_loss: Float[Array, ""]
+    mean_loss: Float[Array, ""]
+    mean_overlap: Float[Array, ""]
+    mean_turnaround_ms: Float[Array, ""]
+    least_turnaround_ms: Float[Array, ""]
+
+    @classmethod
+    def new(cls, workers: int) -> Self:
+        """The books when all workers have just been released for the first time."""
+        zero, count = jnp.zeros((), float), jnp.zeros((), int)
+        zeros, counts = jnp.zeros(workers, float), jnp.zeros(workers, int)
+        return cls(
+            sender=count,
+            pushes=count,
+            elapsed_ms=zero,
+            applied=zero,
+            overlap=zero,
+            idle=jnp.zeros(workers, bool),
+            steps=counts,
+            age_ms=zeros,
+            turnaround_ms=zeros,
+            behind=counts,
+            missed=zeros,
+            losses=jnp.zeros(HISTORY + 1, float),
+            stalenesses=jnp.zeros(HISTORY, float),
+            first_loss=zero,
+            mean_loss=zero,
+            mean_overlap=zero,
+            mean_turnaround_ms=zero,
+            least_turnaround_ms=zero + jnp.inf,
+        )
+
+    @property
+    def workers(self) -> int:
+        return len(self.idle)
+
+    @property
+    def is_sender(self) -> Bool[Array, " worker"]:
+        return jnp.arange(self.workers) == self.sender
+
+    @property
+    def staleness(self) -> Int[Array, ""]:
+        """Others' pushes during the sender's step."""
+        return self.behind[self.sender]
+
+    def fastest_idle(self, count: ArrayLike) -> Bool[Array, " worker"]:
+        """Up to `count` idle workers, those whose last turnaround was shortest."""
+        took_ms, number = self.turnaround_ms, jnp.arange(self.workers)
+        tied = (took_ms == took_ms[:, None]) & (number < number[:, None])
+        ahead = self.idle & ((took_ms < took_ms[:, None]) | tied)
+        return self.idle & (ahead.sum(axis=1) < count)
+
+    def after_arrival(self, sender: Array, elapsed_ms: Array, loss: Array, overlap: Array) -> Self:
+        is_sender = jnp.arange(self.workers) == sender
+        pushes, age_ms = self.pushes + 1, self.age_ms + elapsed_ms
+
+        def mean(old: Array, new: Array) -> Array:
+            return old + (new - old) / jnp.minimum(pushes, MEMORY)
+
+        return self._replace(
+            sender=sender,
+            pushes=pushes,
+            elapsed_ms=elapsed_ms,
+            overlap=overlap,
+            idle=self.idle | is_sender,
+            steps=self.steps + is_sender,
+            age_ms=age_ms,
+            turnaround_ms=jnp.where(is_sender, age_ms, self.turnaround_ms),
+            behind=self.behind + ~is_sender,
+            losses=jnp.append(loss, self.losses[:-1]),
+            stalenesses=jnp.append(self.behind[sender].astype(float), self.stalenesses[:-1]),
+            first_loss=jnp.where(pushes == 1, loss, self.first_loss),
+            mean_loss=mean(self.mean_loss, loss),
+            mean_overlap=mean(self.mean_overlap, overlap),
+            mean_turnaround_ms=mean(self.mean_turnaround_ms, age_ms[sender]),
+            least_turnaround_ms=jnp.minimum(self.least_turnaround_ms, age_ms[sender]),
+        )
+
+    def settle(self, decision: Decision) -> tuple[Self, Decision]:
+        """The books after a decision, and that decision as it is carried out."""
+        release, weight, update = decision.as_arrays()
+        release |= (self.idle & ~release).all()
+        ledger = self._replace(
+            applied=self.applied + weight,
+            idle=self.idle & ~release,
+            age_ms=jnp.where(release, 0, self.age_ms),
+            behind=jnp.where(release, 0, self.behind),
+            missed=jnp.where(release, 0, self.missed + weight),
+        )
+        return ledger, Decision(release, weight, update)
+
+
+Rule = Callable[[Ledger], Decision]

@@ -1,0 +1,97 @@
+"""A learned policy, and its file: the Q-network's weights and a note of what they belong to."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from difffabric.errors import InputError
+from difffabric.files import PathLike, at
+from difffabric.sync import rlp
+from difffabric.sync.agent import Action, Actions, Agent
+from difffabric.sync.arrays import filled, read_arrays, write_arrays
+from difffabric.sync.cluster import MAX_WORKERS
+from difffabric.sync.ledger import Decision, Ledger
+from difffabric.sync.server import Server
+
+FILE = "policy.safetensors"
+_AGENTS = {"default": Agent(), "rlp": rlp.AGENT}
+
+
+class Policy(eqx.Module):
+    """Called with a `Ledger`, it gives the `Decision` that its Q-network values most."""
+
+    params: PyTree
+    agent: Agent = eqx.field(static=True)
+    workers: int = eqx.field(static=True)  # in training; it serves any number
+
+    def __call__(self, ledger: Ledger) -> Decision:
+        return self.agent.decide(self.params, ledger)
+
+    def server(self, workers: int, start_ms: float = 0.0) -> Server:
+        """The policy for a real parameter server, whose workers all began at `start_ms`."""
+        return Server(self, workers, start_ms)
+
+    def save(self, path: PathLike, force: bool = False) -> Path:
+        """Write it to a folder, or to a `.safetensors` file."""
+        actions = self.agent.actions
+        plain = [[each.release, each.weight] for each in actions if isinstance(each, Action)]
+        about = {
+            "workers": self.workers,
+            "features": _name_of("features", self.agent),
+            "q_network": _name_of("q_network", self.agent),
+            "actions": plain if len(plain) == len(actions) else None,
+        }
+        write_arrays(file := _file(path), "policy", self.params, about, force)
+        return file
+
+    @classmethod
+    def load(
+        cls,
+        path: PathLike,
+        *,
+        features: Callable | None = None,
+        actions: Actions | None = None,
+        q_network: Callable | None = None,
+    ) -> Self:
+        """The file holds no code: a policy with functions of your own needs them again here."""
+        arrays, about = read_arrays(file := _file(path), "policy")
+        with at(file):
+            agent, workers = _described(about, features, actions, q_network)
+            shapes = jax.eval_shape(lambda key: agent.init(key, workers), jax.random.key(0))
+            if not all(np.isfinite(each).all() for each in arrays.values()):
+                raise InputError("some weights are not finite; train the policy again")
+            return cls(filled(shapes, arrays), agent, workers)
+
+
+def _file(path: PathLike) -> Path:
+    path = Path(path)
+    return path if path.suffix == ".safetensors" or path.is_file() else path / FILE
+
+
+def _name_of(part: str, agent: Agent) -> str | None:
+    same = (name for name, each in _AGENTS.items() if getattr(each, part) is getattr(agent, part))
+    return next(same, None)
+
+
+def _described(about: dict[str, Any], *given: Any) -> tuple[Agent, int]:
+    try:
+        stored = {
+            "features": about["features"] and _AGENTS[about["features"]].features,
+            "actions": about["actions"] and [Action(a, float(b)) for a, b in about["actions"]],
+            "q_network": about["q_network"] and _AGENTS[about["q_network"]].q_network,
+        }
+        workers = min(max(int(about["workers"]), 1), MAX_WORKERS)
+    except (KeyError, TypeError, ValueError):
+        raise InputError("its description is damaged; train the policy again") from None
+    parts: dict[str, Any] = {
+        part: mine or stored[part] for part, mine in zip(stored, given, strict=True)
+    }
+    for part, value in parts.items():
+        if not value:
+            raise InputError(f"it was trained with its own {part}: pass {part}= to Policy.load")
+    return Agent(**parts), workers

@@ -1,0 +1,112 @@
+"""Fixed synchronization protocols: each is a function from the server's ledger to a decision."""
+
+from collections.abc import Callable
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from difffabric.errors import InputError, unknown
+from difffabric.sync.ledger import Decision, Ledger
+
+DSSP_SLACK = 12  # the DSSP paper's bound moves between 3 and 15
+
+
+def bsp(ledger: Ledger) -> Decision:
+    """Release all when all are idle. Each gradient is applied as it comes, as in the RLP paper."""
+    return Decision(ledger.idle & ledger.idle.all())
+
+
+def bsp_mean(ledger: Ledger) -> Decision:
+    """BSP as real systems run it: one update a round, on the mean gradient."""
+    return k_async(ledger, ledger.workers)
+
+
+def asp(ledger: Ledger) -> Decision:
+    """Release the sender."""
+    return Decision(ledger.is_sender)
+
+
+def ssp(ledger: Ledger, bound: ArrayLike) -> Decision:
+    """Hold workers that are `bound` steps ahead of the slowest."""
+    return Decision(ledger.idle & (ledger.steps - ledger.steps.min() < bound))
+
+
+def dssp(ledger: Ledger, bound: ArrayLike) -> Decision:
+    """SSP that lets a worker run on while, by recent step times, stopping later wastes less."""
+    lead = ledger.steps - ledger.steps.min()
+    wait_ms = jnp.where(lead == 0, ledger.turnaround_ms - ledger.age_ms, 0).max()
+    runs_on = (wait_ms > ledger.turnaround_ms / 2) & (lead < bound + DSSP_SLACK)
+    return Decision(ledger.idle & ((lead < bound) | runs_on))
+
+
+def k_idle(ledger: Ledger, k: ArrayLike) -> Decision:
+    """Apply each gradient as it comes, and release the idle workers once there are `k`."""
+    return Decision(ledger.idle & (ledger.idle.sum() >= k))
+
+
+def k_sync(ledger: Ledger, k: ArrayLike) -> Decision:
+    """Backup workers: average the first `k` gradients, cancel the rest and restart everyone."""
+    full = ledger.idle.sum() >= k
+    return Decision(jnp.full(ledger.workers, full), 1 / k, full)
+
+
+def k_async(ledger: Ledger, k: ArrayLike) -> Decision:
+    """Average `k` gradients and release their senders; the others carry on."""
+    full = ledger.idle.sum() >= k
+    return Decision(ledger.idle & full, 1 / k, full)
+
+
+def k_batch(ledger: Ledger, k: ArrayLike) -> Decision:
+    """Average every `k` gradients; nobody waits."""
+    return Decision(ledger.is_sender, 1 / k, ledger.pushes % k == 0)
+
+
+def staleness_scaled(ledger: Ledger) -> Decision:
+    """ASP with each gradient divided by its staleness, counting itself."""
+    return Decision(ledger.is_sender, 1 / (1 + ledger.staleness))
+
+
+def ringmaster(ledger: Ledger, limit: ArrayLike) -> Decision:
+    """ASP that drops a gradient which has missed `limit` updates."""
+    fresh = ledger.missed[ledger.sender] < limit
+    return Decision(ledger.is_sender, fresh, fresh)
+
+
+def sync_switch(ledger: Ledger, rounds: ArrayLike) -> Decision:
+    """BSP for the first `rounds`, and ASP after."""
+    return Decision(ledger.idle & (ledger.idle.all() | (ledger.steps.min() >= rounds)))
+
+
+_PLAIN = (bsp, bsp_mean, asp, staleness_scaled)
+_PROTOCOLS: tuple[Callable[..., Decision], ...] = (
+    *_PLAIN,
+    *(ssp, dssp, k_idle, k_sync, k_async, k_batch, ringmaster, sync_switch),
+)
+NAMES = tuple(protocol.__name__.replace("_", "-") for protocol in _PROTOCOLS)
+
+
+class Protocol(eqx.Module):
+    """One of the functions above and its parameter, as numbers: all share one compiled program."""
+
+    which: ArrayLike
+    parameter: ArrayLike
+
+    @classmethod
+    def named(cls, name: str, parameter: int | None = None) -> Self:
+        """As in `named("asp")` or `named("k-sync", 6)`."""
+        if name not in NAMES:
+            raise unknown("protocol", name, NAMES)
+        plain = NAMES.index(name) < len(_PLAIN)
+        if plain != (parameter is None) or (parameter is not None and parameter < 1):
+            raise InputError(f"{name} takes {'no parameter' if plain else 'a count of 1 or more'}")
+        return cls(NAMES.index(name), parameter or 0)
+
+    def __call__(self, ledger: Ledger) -> Decision:
+        def branch(protocol: Callable[..., Decision]) -> Callable[[], Decision]:
+            parameters = () if protocol in _PLAIN else (self.parameter,)
+            return lambda: protocol(ledger, *parameters).as_arrays()
+
+        return jax.lax.switch(self.which, [branch(protocol) for protocol in _PROTOCOLS])

@@ -1,0 +1,170 @@
+"""The learner of Zhu et al., "Learning Efficient Parameter Server Synchronization Policies for
+Distributed SGD" (ICLR 2020): replay DQN, after pre-training on runs of BSP, ASP and SSP.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+import optax.tree_utils as otu
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from difffabric.sync import env, protocols
+from difffabric.sync.agent import Action, Actions, Agent, Transition, pick, probe_loss
+from difffabric.sync.env import CAP_PUSHES, Job, State
+from difffabric.sync.episode import as_pytree
+from difffabric.sync.learner import Learner, Tally, chosen, epsilon_greedy
+from difffabric.sync.ledger import HISTORY, Ledger
+from difffabric.sync.task import linear
+
+REPLAY, BATCH, TARGET_EVERY = 50, 32, 5
+DISCOUNT, EPSILON, LEARNING_RATE = 0.8, 0.1, 0.01
+BOUNDS = (1, 2**30, 2, 5, 8)  # of SSP, for pre-training: the first two are BSP and ASP
+PRETRAINING_SHARE = 1 / 3  # 100 runs of each of the five, and then 1,000 episodes
+PRETRAINING_UPDATES = 32  # on each run
+
+
+def features(ledger: Ledger) -> Float[Array, " feature"]:
+    """The last ten of (iteration, loss, change of loss, staleness), scaled to about 1."""
+    iteration = ledger.pushes - jnp.arange(HISTORY)
+    losses, change = ledger.losses[:-1], ledger.losses[:-1] - ledger.losses[1:]
+    columns = [iteration / 1000, losses, change * (iteration > 1), ledger.stalenesses / 10]
+    return jnp.nan_to_num(jnp.stack(columns) * (iteration > 0)).clip(-10, 10).ravel()
+
+
+def reward(step: Transition) -> Float[Array, ""]:
+    return -step.elapsed_ms / step.push_ms
+
+
+class QNetwork(nnx.Module):
+    def __init__(self, inputs: int, actions: Actions, rngs: nnx.Rngs) -> None:
+        self.first, self.second = linear(inputs, 64, rngs), linear(64, 32, rngs)
+        self.head = linear(32, len(actions), rngs)
+
+    def __call__(self, x: Float[Array, "... feature"]) -> Float[Array, "... action"]:
+        return self.head(nnx.leaky_relu(self.second(nnx.leaky_relu(self.first(x)))))
+
+
+AGENT = Agent(features, (Action("nobody"), Action("sender"), Action("idle")), QNetwork)
+
+
+class Memory(NamedTuple):
+    seen: Float[Array, "... feature"]
+    action: Int[Array, "..."]
+    paid: Float[Array, "..."]
+    seen_next: Float[Array, "... feature"]
+    barred_next: Float[Array, "... action"]  # minus infinity for a forbidden action, else 0
+    discount: Float[Array, "..."]
+
+
+class Learning(NamedTuple):
+    params: PyTree
+    target: PyTree
+    optimizer: optax.OptState
+    replay: Memory
+    steps: Int[Array, ""]
+
+
+class Rlp(Learner):
+    """A round is one run: of a fixed protocol in the first third, and of DQN after."""
+
+    rounds: ClassVar[int] = 1500
+    agent: Agent = eqx.field(static=True, default=AGENT)
+    reward: Callable[[Transition], Array] = eqx.field(converter=as_pytree, default=reward)
+
+    def init(self, job: Job, key: PRNGKeyArray) -> Learning:
+        params = self.agent.init(key, job.cluster.workers)
+        optimizer = optax.adam(LEARNING_RATE).init(params)
+        return Learning(params, params, optimizer, self._blank(job, REPLAY), jnp.zeros((), int))
+
+    def params(self, learning: Learning) -> PyTree:
+        return learning.params
+
+    def round(
+        self, job: Job, learning: Learning, key: PRNGKeyArray, done: Array
+    ) -> tuple[Learning, Tally]:
+        run_key, key = jax.random.split(key)
+        operands = (job, learning, env.reset(job, run_key), key)
+        learning, run = jax.lax.cond(done < PRETRAINING_SHARE, self._pretrain, self._dqn, *operands)
+        return learning, Tally.of(job, run.ledger.pushes, run)
+
+    def _pretrain(
+        self, job: Job, learning: Learning, run: State, key: PRNGKeyArray
+    ) -> tuple[Learning, State]:
+        """Fit the values of a protocol's actions to minus the time that its run still took."""
+        dice = jax.random.uniform(key, (PRETRAINING_UPDATES + 1, BATCH))
+        bound = jnp.array(BOUNDS)[(dice[0, 0] * len(BOUNDS)).astype(int)]
+
+        def act(carry: tuple[State, Memory]) -> tuple[State, Memory]:
+            run, log = carry
+            wanted, (decisions, _) = (
+                protocols.ssp(run.ledger, bound),
+                self.agent.options(run.ledger),
+            )
+            action = jnp.argmin((decisions.release != wanted.release).sum(axis=1))
+            after, memory = self._step(job, run, action)
+            return after, _stored(log, jnp.minimum(run.ledger.pushes, CAP_PUSHES) - 1, memory)
+
+        blank = self._blank(job, CAP_PUSHES)
+        run, log = jax.lax.while_loop(lambda carry: ~carry[0].done, act, (run, blank))
+        log = log._replace(paid=jax.lax.cumsum(log.paid, reverse=True), discount=blank.discount)
+        rows = (dice[1:] * jnp.minimum(run.ledger.pushes - 1, CAP_PUSHES)).astype(int)
+        learning, _ = jax.lax.scan(
+            lambda learning, rows: (self._update(learning, pick(log, rows)), None), learning, rows
+        )
+        return learning._replace(target=learning.params), run
+
+    def _dqn(
+        self, job: Job, learning: Learning, run: State, key: PRNGKeyArray
+    ) -> tuple[Learning, State]:
+        def act(carry: tuple[Learning, State]) -> tuple[Learning, State]:
+            learning, run = carry
+            step_key, steps = jax.random.fold_in(key, learning.steps), learning.steps + 1
+            dice = jax.random.uniform(step_key, (1 + BATCH + len(self.agent.actions),))
+            _, _, values = self.agent.look(learning.params, run.ledger)
+            action = epsilon_greedy(values, dice[0] < EPSILON, dice[1 + BATCH :])
+            after, memory = self._step(job, run, action)
+            replay = _stored(learning.replay, learning.steps % REPLAY, memory)
+            rows = (dice[1 : 1 + BATCH] * jnp.minimum(steps, REPLAY)).astype(int)
+            learning = self._update(learning, pick(replay, rows))
+            target = otu.tree_where(steps % TARGET_EVERY == 0, learning.params, learning.target)
+            return learning._replace(target=target, replay=replay, steps=steps), after
+
+        return jax.lax.while_loop(lambda carry: ~carry[1].done, act, (learning, run))
+
+    def _step(self, job: Job, run: State, action: Array) -> tuple[State, Memory]:
+        agent = self.agent
+        after = env.step(job, run, pick(agent.options(run.ledger)[0], action))
+        losses = (probe_loss(job, each.sgd.params, each.sgd.rest, 0) for each in (run, after))
+        paid = self.reward(Transition.of(job, run, after, *losses))
+        # A run that diverges must not look like a short one.
+        paid -= after.diverged * (job.time_cap_ms - after.time_ms) / job.push_ms
+        barred = jnp.where(agent.options(after.ledger)[1], 0, -jnp.inf)
+        seen, seen_next = agent.features(run.ledger), agent.features(after.ledger)
+        return after, Memory(seen, action, paid, seen_next, barred, DISCOUNT * ~after.done)
+
+    def _update(self, learning: Learning, batch: Memory) -> Learning:
+        later = self.agent.q_values(learning.target, batch.seen_next) + batch.barred_next
+        target = batch.paid + batch.discount * later.max(axis=-1)
+
+        def error(params: PyTree) -> Array:
+            values = chosen(self.agent.q_values(params, batch.seen), batch.action)
+            return optax.squared_error(values, target).mean()
+
+        slope = jax.grad(error)(learning.params)
+        change, optimizer = optax.adam(LEARNING_RATE).update(slope, learning.optimizer)
+        params = optax.apply_updates(learning.params, change)
+        return learning._replace(params=params, optimizer=optimizer)
+
+    def _blank(self, job: Job, size: int) -> Memory:
+        seen, zero = jnp.zeros((size, self.agent.inputs(job.cluster.workers))), jnp.zeros(size)
+        barred = jnp.zeros((size, len(self.agent.actions)))
+        return Memory(seen, zero.astype(int), zero, seen, barred, zero)
+
+
+def _stored(memories: Memory, row: Array, memory: Memory) -> Any:
+    return jax.tree.map(lambda column, value: column.at[row].set(value), memories, memory)

@@ -1,0 +1,72 @@
+"""The server's model, the stale copies that workers hold, and the gradients between them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+import optax.tree_utils as otu
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+
+from difffabric.sync.task import Task
+
+
+class Sgd(NamedTuple):
+    """Workers that are released together share a snapshot, so a push copies the model once."""
+
+    params: PyTree
+    rest: PyTree
+    optimizer: optax.OptState
+    pending: PyTree  # the weighted gradients that no update has used yet
+    arrived: PyTree  # the gradient that awaits a decision
+    snapshots: PyTree  # one more than there are workers, so that one is always free
+    holds: Int[Array, " worker"]
+
+
+def init(task: Task, workers: int, key: PRNGKeyArray) -> Sgd:
+    params, rest = task.init(key)
+    zeros = otu.tree_zeros_like(params)
+    snapshots = jax.tree.map(lambda leaf: jnp.stack([leaf] * (workers + 1)), params)
+    optimizer = task.optimizer(task.learning_rate).init(params)
+    return Sgd(params, rest, optimizer, zeros, zeros, snapshots, jnp.zeros(workers, int))
+
+
+def receive(task: Task, sgd: Sgd, sender: Array, first: Array) -> tuple[Sgd, Array, Array]:
+    """Compute the sender's gradient, on the parameters that it pulled.
+
+    Also returns its loss, and the cosine between its descent and the model's drift since the pull.
+    """
+    stale = jax.tree.map(lambda leaf: leaf[sgd.holds[sender]], sgd.snapshots)
+    loss, gradient, rest = task.gradient(stale, sgd.rest, first)
+    return sgd._replace(arrived=gradient, rest=rest), loss, overlap(gradient, stale, sgd.params)
+
+
+def overlap(gradient: PyTree, pulled: PyTree, current: PyTree) -> Float[Array, ""]:
+    """From -1 to 1: how far the model has, since the pull, already gone this gradient's way."""
+    back = otu.tree_sub(pulled, current)
+    squares = otu.tree_vdot(gradient, gradient) * otu.tree_vdot(back, back)
+    return otu.tree_vdot(gradient, back) * jax.lax.rsqrt(squares + 1e-30)
+
+
+def absorb(task: Task, sgd: Sgd, weight: ArrayLike, update: ArrayLike) -> Sgd:
+    """Add the arrived gradient to the pending ones; with `update`, step on their sum."""
+    pending = otu.tree_add_scale(sgd.pending, weight, sgd.arrived)
+    change, optimizer = task.optimizer(task.learning_rate).update(
+        pending, sgd.optimizer, sgd.params
+    )
+    stepped = (optax.apply_updates(sgd.params, change), optimizer)
+    params, optimizer = otu.tree_where(update, stepped, (sgd.params, sgd.optimizer))
+    pending = otu.tree_scale(jnp.logical_not(update), pending)
+    return sgd._replace(params=params, optimizer=optimizer, pending=pending)
+
+
+def hand_out(sgd: Sgd, released: Bool[Array, " worker"]) -> Sgd:
+    """Give the released workers the current parameters."""
+    free = jnp.argmin((jnp.arange(len(released) + 1)[:, None] == sgd.holds).any(axis=1))
+    snapshots = jax.tree.map(
+        lambda pool, leaf: jax.lax.dynamic_update_index_in_dim(pool, leaf, free, 0),
+        sgd.snapshots,
+        sgd.params,
+    )
+    return sgd._replace(snapshots=snapshots, holds=jnp.where(released, free, sgd.holds))

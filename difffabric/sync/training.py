@@ -1,0 +1,192 @@
+"""`train`: rounds of a learner in one compiled loop, which the host interrupts only to save."""
+
+import hashlib
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from flax import nnx
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from difffabric.dcqcn.setting import Setting
+from difffabric.engine import batch
+from difffabric.errors import InputError, unknown
+from difffabric.files import PathLike, at, claim
+from difffabric.sync.agent import Actions, Agent, Transition
+from difffabric.sync.arrays import filled, plain, read_arrays, write_arrays
+from difffabric.sync.codesign import CoDesign
+from difffabric.sync.env import Job
+from difffabric.sync.episode import Purpose
+from difffabric.sync.learner import Learner, Tally
+from difffabric.sync.ledger import Ledger, Rule
+from difffabric.sync.policy import Policy
+from difffabric.sync.qlambda import QLambda
+from difffabric.sync.rlp import Rlp
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+LEARNERS: dict[str, Any] = {"q-lambda": QLambda, "rlp": Rlp}
+CHUNKS = 25  # of a training; after each, progress is reported and saved
+
+
+@dataclass(frozen=True, eq=False)
+class Trained:
+    """A policy for each seed; after co-design, a setting too. `history` has a row for each seed
+    and chunk of rounds, which sums up the exploring runs that ended in it.
+    """
+
+    seeds: tuple[int, ...]
+    policies: tuple[Policy, ...]
+    settings: tuple[Setting, ...]
+    history: pd.DataFrame
+
+    @property
+    def policy(self) -> Policy:
+        """The first seed's."""
+        return self.policies[0]
+
+    @property
+    def setting(self) -> Setting | None:
+        return self.settings[0] if self.settings else None
+
+    def plot(self) -> "Figure":
+        from difffabric.report.sync import plot_training
+
+        return plot_training(self)
+
+    def __repr__(self) -> str:
+        return f"Trained(seeds={self.seeds}, pushes={self.history.pushes.max():,})"
+
+
+def train(
+    job: Job,
+    *,
+    seed: int | Sequence[int] = 0,
+    learner: str = "q-lambda",
+    rounds: int | None = None,
+    features: Callable[[Ledger], Array] | None = None,
+    reward: Callable[[Transition], Array] | None = None,
+    actions: Sequence[Rule] | None = None,
+    q_network: Callable[[int, Actions, nnx.Rngs], nnx.Module] | None = None,
+    codesign: bool = False,
+    checkpoint: PathLike | None = None,
+    progress: Callable[[float], None] | None = None,
+) -> Trained:
+    """Learn when to release workers. Several seeds run side by side, on every core and device.
+
+    `features`, `reward`, `actions` and `q_network` replace the learner's own. With `codesign`,
+    the fabric's DCQCN knobs are tuned in the same rounds. `checkpoint` is a file that progress
+    is saved to; if it exists, training resumes from it, and ends as if it had never stopped.
+    """
+    seeds = tuple(np.atleast_1d(seed).tolist())
+    chosen = _learner(learner, reward, features=features, actions=actions, q_network=q_network)
+    chosen = CoDesign.of(job, chosen) if codesign else chosen
+    rounds = chosen.rounds if rounds is None else rounds
+    if rounds < 1 or not seeds:
+        raise InputError("training needs a seed, and 1 round or more")
+    keys = batch.stack([Purpose.TRAINING.key(each) for each in seeds])
+    ends = np.unique(np.linspace(0, rounds, CHUNKS + 1).round().astype(int))
+    saved = _Checkpoint(checkpoint, _fingerprint(job, chosen, seeds, rounds))
+
+    job = jax.device_put(job)
+    learning, tallies = saved.resumed(batch.spread(begin, keys, job, chosen))
+    for first, last in zip(ends[len(tallies) :], ends[len(tallies) + 1 :], strict=False):
+        learning, tally = batch.spread(learn, (learning, keys), job, chosen, first, last, rounds)
+        tallies.append(np.array(tally).tolist())
+        saved.write(learning, tallies)
+        if progress:
+            progress(last / rounds)
+
+    members = [batch.take(learning, place) for place in range(len(seeds))]
+    policies = [Policy(chosen.params(each), chosen.agent, job.cluster.workers) for each in members]
+    settings = []
+    if isinstance(chosen, CoDesign):
+        settings = [
+            chosen.choose(job, *each) for each in zip(members, policies, seeds, strict=True)
+        ]
+    return Trained(seeds, tuple(policies), tuple(settings), _history(seeds, ends[1:], tallies))
+
+
+def begin(key: PRNGKeyArray, job: Job, learner: Learner) -> Any:
+    return learner.init(job, key)
+
+
+def learn(
+    member: tuple[Any, PRNGKeyArray], job: Job, learner: Learner, first: int, last: int, rounds: int
+) -> tuple[Any, Tally]:
+    """Rounds `first` to `last` of one seed: fabric, SGD, acting and learning, with no host."""
+    learning, key = member
+
+    def one_round(number: Array, carry: tuple[Any, Tally]) -> tuple[Any, Tally]:
+        round_key = jax.random.fold_in(key, 2**30 + number)
+        learning, tally = learner.round(job, carry[0], round_key, number / rounds)
+        return learning, jax.tree.map(jnp.add, carry[1], tally)
+
+    return jax.lax.fori_loop(first, last, one_round, (learning, Tally(*jnp.zeros(4))))
+
+
+def _learner(name: str, reward: Callable | None, **parts: Any) -> Any:
+    if name not in LEARNERS:
+        raise unknown("learner", name, LEARNERS)
+    usual = LEARNERS[name]()
+    given = {part: value for part, value in parts.items() if value is not None}
+    return LEARNERS[name](Agent(**vars(usual.agent) | given), reward or usual.reward)
+
+
+@dataclass(frozen=True)
+class _Checkpoint:
+    path: PathLike | None
+    fingerprint: str
+
+    def resumed(self, fresh: PyTree) -> tuple[PyTree, list]:
+        if self.path is None:
+            return fresh, []
+        claim([self.path], force=True)
+        if not Path(self.path).exists():
+            return fresh, []
+        arrays, about = read_arrays(Path(self.path), "checkpoint")
+        with at(self.path):
+            if about.get("fingerprint") != self.fingerprint:
+                raise InputError(
+                    "this unfinished training had another job, seed or options; "
+                    "run it again as it was to resume it, or delete this file"
+                )
+            return filled(fresh, arrays), about["tallies"]
+
+    def write(self, learning: PyTree, tallies: list) -> None:
+        if self.path is not None and jax.process_index() == 0:
+            about = {"fingerprint": self.fingerprint, "tallies": tallies}
+            write_arrays(Path(self.path), "checkpoint", learning, about, force=True)
+
+
+def _fingerprint(job: Job, learner: Any, seeds: tuple[int, ...], rounds: int) -> str:
+    """Of every number that training reads, and of the names of its functions."""
+    agent, task = learner.agent, job.task
+    parts = (learner.reward, agent.features, agent.q_network, *agent.actions, task.optimizer)
+    names = re.sub(r" at 0x\w+", "", repr(parts))
+    digest = hashlib.sha256(repr((seeds, rounds, task.batch, names)).encode())
+    for leaf in jax.tree.leaves((job, learner)):
+        digest.update(plain(leaf).tobytes())
+    return digest.hexdigest()
+
+
+def _history(seeds: tuple[int, ...], ends: np.ndarray, tallies: list) -> pd.DataFrame:
+    pushes, runs, reached, time_ms = np.transpose(tallies, (1, 2, 0))  # each by seed and chunk
+    ended = np.where(runs > 0, runs, math.nan)
+    columns = {
+        "seed": np.repeat(seeds, len(ends)),
+        "round": np.tile(ends, len(seeds)),
+        "pushes": pushes.cumsum(axis=1).astype(int),
+        "runs": runs.astype(int),
+        "time_ms": time_ms / ended,
+        "reached": reached / ended,
+    }
+    return pd.DataFrame({name: np.ravel(values) for name, values in columns.items()})

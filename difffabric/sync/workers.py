@@ -1,0 +1,82 @@
+"""Each worker's round of pulling, computing and pushing, from one arrival to the next."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from difffabric.sync.cluster import StepTimes
+from difffabric.sync.networks import Network
+
+PULLING, COMPUTING, PUSHING, ARRIVED, IDLE = range(5)
+
+
+class Workers(NamedTuple):
+    """Times count down, or up from the last arrival, so a long run loses no precision."""
+
+    phase: Int[Array, " worker"]
+    steps: Int[Array, " worker"]  # begun, whether finished or abandoned
+    compute_left_ms: Float[Array, " worker"]
+    entered_ms: Float[Array, "4 worker"]  # when this round reached each phase; infinite if not yet
+    network: Any
+
+
+def init(network: Network, count: int, key: PRNGKeyArray) -> Workers:
+    never = jnp.full((4, count), jnp.inf, float)
+    phase = jnp.full(count, IDLE, int)
+    return Workers(phase, jnp.zeros(count, int), never[0], never, network.init(count, key))
+
+
+def release(
+    network: Network, workers: Workers, who: Bool[Array, " worker"], now_ms: Array
+) -> Workers:
+    """Start these workers on a pull, whatever they were doing."""
+    fresh_ms = jnp.full((4, 1), jnp.inf).at[PULLING].set(now_ms)
+    pulls = jnp.stack([who, jnp.zeros_like(who)])
+    return workers._replace(
+        phase=jnp.where(who, PULLING, workers.phase),
+        compute_left_ms=jnp.where(who, jnp.inf, workers.compute_left_ms),
+        entered_ms=jnp.where(who, fresh_ms, workers.entered_ms),
+        network=network.order(workers.network, start=pulls, cancel=jnp.stack([who, who])),
+    )
+
+
+def next_arrival(
+    network: Network, times: StepTimes, workers: Workers, now_ms: Array, limit_ms: Array
+) -> tuple[Workers, Int[Array, ""], Float[Array, ""]]:
+    """Run until a gradient has reached the server: the workers, its sender, the time taken.
+
+    If none has come after `limit_ms`, as on a dead link, the time taken is infinite.
+    """
+
+    def waiting(carry: tuple[Workers, Array]) -> Array:
+        workers, elapsed_ms = carry
+        return ~(workers.phase == ARRIVED).any() & (elapsed_ms < limit_ms)
+
+    def next_event(carry: tuple[Workers, Array]) -> tuple[Workers, Array]:
+        workers, elapsed_ms = carry
+        until_ms = jnp.minimum(workers.compute_left_ms.min(), limit_ms)
+        state, took_ms, (pulled, pushed) = network.advance(workers.network, until_ms)
+        clock_ms = now_ms + elapsed_ms + took_ms
+        left_ms = workers.compute_left_ms - took_ms
+        computed = left_ms <= 0
+        left_ms = jnp.where(pulled, times.next_ms(workers.steps, clock_ms), left_ms)
+        moved = pulled | computed | pushed
+        phase = workers.phase + moved
+        pushes = jnp.stack([jnp.zeros_like(computed), computed])
+        entered = moved & (jnp.arange(4)[:, None] == phase)
+        workers = Workers(
+            phase=phase,
+            steps=workers.steps + pulled,
+            compute_left_ms=jnp.where(computed, jnp.inf, left_ms),
+            entered_ms=jnp.where(entered, clock_ms, workers.entered_ms),
+            network=network.order(state, start=pushes, cancel=jnp.zeros_like(pushes)),
+        )
+        return workers, elapsed_ms + took_ms
+
+    workers, elapsed_ms = jax.lax.while_loop(waiting, next_event, (workers, jnp.zeros((), float)))
+    arrived = workers.phase == ARRIVED
+    sender = jnp.argmax(arrived)
+    phase = jnp.where(jnp.arange(len(arrived)) == sender, IDLE, workers.phase)
+    return workers._replace(phase=phase), sender, jnp.where(arrived.any(), elapsed_ms, jnp.inf)

@@ -1,0 +1,209 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.special import softmax
+from sync_support import UNEVEN, WORKERS, blobs, tiny_job
+
+from difffabric import InputError, sync
+from difffabric.sync import Decision, Protocol, sgd
+
+reset, step = jax.jit(sync.reset), jax.jit(sync.step)
+decide = jax.jit(lambda protocol, ledger: protocol(ledger))
+draw = jax.jit(sync.Cluster.draw)
+KEY = jax.random.key(3)
+
+
+def states(job, protocol, pushes):
+    """The state as each gradient arrives, and after the last."""
+    seen = [reset(job, KEY)]
+    for _ in range(pushes):
+        seen.append(step(job, seen[-1], decide(protocol, seen[-1].ledger)))
+    return jax.device_get(seen)
+
+
+def weights(state):
+    bias, kernel = jax.tree.leaves(state.sgd.params)
+    return np.vstack([kernel, bias]).astype(float)
+
+
+def plain_gradient(job, first_state, push, weights):
+    """Softmax regression by hand, on the batch that this push draws."""
+    x, y, size = *job.task.data[:2], job.task.batch
+    rows = (first_state.batches[push] + push) % (len(y) - size + 1) + np.arange(size)
+    inputs = np.column_stack([x[rows], np.ones(size)])
+    return inputs.T @ (softmax(inputs @ weights, axis=1) - np.eye(3)[y[rows]]) / size
+
+
+@pytest.mark.parametrize(("name", "combine"), [("bsp", np.sum), ("bsp-mean", np.mean)])
+def test_bsp_equals_a_plain_synchronous_loop(name, combine):
+    job = tiny_job(rate=0.3, **UNEVEN)
+    first, *_, last = run = states(job, Protocol.named(name), 6 * WORKERS)
+    model = weights(first)
+    for pushes in np.arange(6 * WORKERS).reshape(6, WORKERS):
+        model = model - 0.3 * combine(
+            [plain_gradient(job, first, n, model) for n in pushes], axis=0
+        )
+    assert weights(last) == pytest.approx(model, abs=1e-5)
+    assert run[-2].time_ms == pytest.approx(first.times.table_ms[:, :6].max(axis=0).sum())
+
+
+def test_asp_applies_each_gradient_of_the_model_that_its_worker_pulled():
+    job = tiny_job(rate=0.3, **UNEVEN)
+    first, *_, last = run = states(job, Protocol.named("asp"), 30)
+    arrivals_ms = first.times.table_ms.cumsum(axis=1)
+    senders, _ = np.unravel_index(np.argsort(arrivals_ms, axis=None)[:30], arrivals_ms.shape)
+    model = weights(first)
+    pulled, pulled_at = [model] * WORKERS, [0] * WORKERS
+    for push, sender in enumerate(senders):
+        assert run[push].ledger.staleness == push - pulled_at[sender]
+        model = model - 0.3 * plain_gradient(job, first, push, pulled[sender])
+        pulled[sender], pulled_at[sender] = model, push + 1
+    assert weights(last) == pytest.approx(model, abs=1e-5)
+
+
+@pytest.mark.parametrize("bound", [1, 2, 5])
+def test_ssp_reaches_its_bound_and_never_exceeds_it(bound):
+    run = states(tiny_job(cap_ms=500.0, **UNEVEN), Protocol.named("ssp", bound), 80)
+    assert max(np.ptp(state.ledger.steps) for state in run) == bound
+
+
+def test_backup_workers_wait_only_for_the_kth_fastest():
+    run = states(tiny_job(speeds=(1.0, 0.5, 0.25, 0.1)), Protocol.named("k-sync", 2), 10)
+    assert [state.time_ms for state in run] == pytest.approx(range(1, 12))
+    assert run[-1].ledger.steps.tolist() == [6, 5, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("protocol", "updates", "applied"),
+    [(("k-batch", 3), 4, 4), (("k-async", 2), 6, 6), (("k-idle", 2), 12, 12)],
+)
+def test_how_often_and_how_far_the_model_moves(protocol, updates, applied):
+    run = states(tiny_job(**UNEVEN), Protocol.named(*protocol), 12)
+    assert np.diff([*map(weights, run)], axis=0).any(axis=(1, 2)).sum() == updates
+    assert run[-1].ledger.applied == pytest.approx(applied)
+
+
+def test_ringmaster_drops_a_slow_workers_gradients_and_no_others():
+    run = states(tiny_job(**UNEVEN), Protocol.named("ringmaster", 8), 40)
+    moved = np.diff([*map(weights, run)], axis=0).any(axis=(1, 2))
+    assert moved.tolist() == [state.ledger.sender != 3 for state in run[:-1]]
+    assert not moved.all()
+
+
+def test_sync_switch_is_bsp_and_then_asp_and_dssp_lets_the_fast_run_on():
+    job = tiny_job(cap_ms=500.0, **UNEVEN)
+    leads = [np.ptp(s.ledger.steps) for s in states(job, Protocol.named("sync-switch", 3), 40)]
+    assert max(leads[:12]) == 1 < 5 < leads[-1]
+    assert 2 < max(np.ptp(s.ledger.steps) for s in states(job, Protocol.named("dssp", 2), 90)) <= 14
+
+
+@settings(max_examples=15)
+@given(st.lists(st.lists(st.booleans(), min_size=WORKERS, max_size=WORKERS), max_size=12))
+def test_no_policy_can_deadlock(releases):
+    job = tiny_job(cap_ms=500.0, **UNEVEN)
+    state = reset(job, KEY)
+    for release in [*releases, *[[False] * WORKERS] * (2 * WORKERS)]:
+        after = step(job, state, Decision(jnp.array(release)).as_arrays())
+        assert after.time_ms - state.time_ms < 8  # the slowest step
+        assert after.ledger.steps.sum() == state.ledger.steps.sum() + 1
+        state = after
+
+
+def test_a_run_ends_at_the_target_at_the_cap_or_by_diverging():
+    asp = Protocol.named("asp")
+    reached = states(tiny_job(target=0.6, rate=0.1, **UNEVEN), asp, 30)
+    assert reached[-1].reached
+    assert reached[-1].time_ms == reached[19].time_ms  # the push before the first check
+    capped = states(tiny_job(cap_ms=3.0, **UNEVEN), asp, 30)[-1]
+    assert (capped.timed_out, capped.reached, capped.time_ms) == (True, False, 3)
+    assert states(tiny_job(rate=1e6, **UNEVEN), asp, 30)[-1].diverged
+
+
+def test_a_count_releases_the_fastest_idle_workers_until_that_many_are_busy():
+    ledger = sync.Ledger.new(5)._replace(
+        idle=np.array([True, False, True, True, True]), turnaround_ms=np.array([9.0, 1, 4, 2, 4])
+    )
+    released = [np.flatnonzero(sync.Action(n)(ledger).release).tolist() for n in (1, 2, 3, 9)]
+    assert released == [[], [3], [2, 3], [0, 2, 3, 4]]
+
+
+def step_times(**fields):
+    return draw(sync.Cluster(**{"workers": 200, "speeds": (1.0, 1.0)} | fields), KEY)
+
+
+def test_step_times_follow_their_distributions():
+    gaussian = step_times(step_ms=5.0, jitter_ms=0.5).table_ms
+    assert (gaussian.mean(), gaussian.std()) == pytest.approx((5, 0.5), rel=0.01)
+    assert (step_times(tail=2.0).table_ms > 4).mean() == pytest.approx(4**-2, rel=0.05)
+    assert step_times(speeds=(1.0, 0.25)).table_ms[:4, 0].tolist() == [1, 4, 1, 4]
+    assert (step_times(stragglers=7, sleep_ms=2.0).table_ms[:, 0] == 3).sum() == 7
+    by_chance = step_times(straggler_chance=0.3, sleep_ms=2.0).table_ms
+    assert (by_chance == 3).all(axis=1).mean() == pytest.approx(0.3, abs=0.1)
+
+
+def test_slow_spells_come_and_go_for_their_share_of_the_time():
+    times = step_times(spell_slowdown=3.0, spell_ms=10.0, between_spells_ms=30.0)
+    at = jax.jit(jax.vmap(lambda now_ms: times.next_ms(np.zeros(200, int), now_ms)))
+    slow = np.asarray(at(np.arange(0.0, 400))) == 3
+    assert slow.mean() == pytest.approx(0.25, abs=0.03)
+    assert (slow[1:] & ~slow[:-1]).mean() == pytest.approx(1 / 40, rel=0.15)
+
+
+def test_measured_times_are_replayed_in_order():
+    log = np.array([[1.0, 2, 3], [7, np.nan, np.nan]])
+    table = np.asarray(draw(sync.Cluster(workers=3, measured_ms=log), KEY).table_ms)
+    assert (table[0, 1:] == table[0, :-1] % 3 + 1).all()
+    assert (table[1] == 7).all()
+    assert (table[2] == table[0]).all()
+
+
+class Normalized(nnx.Module):
+    def __init__(self, rngs):
+        self.norm, self.dropout = nnx.BatchNorm(2, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
+        self.out = nnx.Linear(2, 3, kernel_init=nnx.initializers.zeros, rngs=rngs)
+
+    def __call__(self, x):
+        return self.out(self.dropout(self.norm(x)))
+
+
+@pytest.mark.parametrize(
+    "model", [Normalized, linen.Dense(3, kernel_init=linen.initializers.zeros)]
+)
+def test_any_flax_model_learns_with_any_optimizer(model):
+    task = sync.Task(sync.Dataset.of(*blobs()), model, optax.adam, learning_rate=0.05)
+
+    def push(server, first):
+        server = sgd.absorb(task, sgd.receive(task, server, 0, first)[0], 1.0, True)
+        return sgd.hand_out(server, jnp.ones(1, bool)), None
+
+    def accuracy(key):
+        server, _ = jax.lax.scan(push, sgd.init(task, 1, key), 16 * jnp.arange(60))
+        return task.accuracy(server.params, server.rest)
+
+    assert jax.jit(accuracy)(KEY) > 0.85
+
+
+@pytest.mark.parametrize(
+    ("build", "complaint"),
+    [
+        (lambda: sync.Cluster(workers=0), "workers"),
+        (lambda: sync.Cluster(tail=1.0), "tail index"),
+        (lambda: sync.Cluster(stragglers=2), "a sleep"),
+        (
+            lambda: sync.Task.mlp(sync.Dataset.of(*blobs()), optimizer=optax.adam(0.1)),
+            "optax.adam,",
+        ),
+        (lambda: sync.Dataset.of(np.ones((5, 2)), [0, 1, 0]), "as many labels"),
+        (lambda: sync.Action("idel"), "did you mean 'idle'"),
+        (lambda: Protocol.named("ssp"), "a count"),
+        (lambda: sync.IdealNetwork(0), "above 0"),
+    ],
+)
+def test_bad_arguments_are_refused(build, complaint):
+    with pytest.raises(InputError, match=complaint):
+        build()

@@ -1,0 +1,109 @@
+from functools import cache
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from sync_support import WORKERS
+
+import difffabric
+from difffabric import Traffic, sync
+from difffabric.fabric.builders import star
+from difffabric.sync import workers
+from difffabric.sync.cluster import StepTimes
+from difffabric.sync.codesign import Replay
+from difffabric.sync.episode import Push
+
+SIZE, WIRE_MS = 1e6, 0.08  # at 100 Gb/s
+PUSHES = 12
+
+
+@jax.jit
+def asp(network, step_ms):
+    """Each arrival's sender and times, and the network's last state."""
+    times = StepTimes(step_ms[:, None], jnp.full((WORKERS, 1), 1e9), 1.0)
+
+    def arrival(carry, _):
+        crew, released, now_ms = carry
+        crew = workers.release(network, crew, released, now_ms)
+        crew, sender, took_ms = workers.next_arrival(network, times, crew, now_ms, 1e3)
+        return (crew, jnp.arange(WORKERS) == sender, now_ms + took_ms), (sender, crew.entered_ms)
+
+    crew = workers.init(network, WORKERS, jax.random.key(0))
+    (crew, _, _), log = jax.lax.scan(arrival, (crew, jnp.ones(WORKERS, bool), 0.0), length=PUSHES)
+    return *log, crew.network
+
+
+def times_ms(network, step_ms):
+    """For each arrival: when its pull, compute and push began, and when it came."""
+    senders, entered_ms, _ = jax.device_get(asp(network, np.array(step_ms, float)))
+    return entered_ms[np.arange(PUSHES), :, senders]
+
+
+@cache
+def fabric():
+    """Two shards. Background traffic into the first is there, but waits for a long time."""
+    background = Traffic.of(6, 0, 2e5, start_us=1e8)
+    network = sync.FabricNetwork.of(star(7), SIZE, servers=2, background=background)
+    return network.with_workers(WORKERS)
+
+
+APART = [10.0, 13.1, 17.3, 23.7]  # after the first pulls, no two transfers meet
+LATER = slice(5, None)  # the arrivals that began with a later pull
+
+
+def test_ideal_links_are_shared_fairly():
+    alone = np.diff(times_ms(sync.IdealNetwork(SIZE, 100.0, 1, 0.005), APART)[LATER])
+    assert alone[:, [0, 2]] == pytest.approx(WIRE_MS + 0.005, abs=1e-5)
+    for shards, shared_by in [(1, 4), (2, 2), (8, 1)]:
+        together = np.diff(times_ms(sync.IdealNetwork(SIZE, 100.0, shards, 0.0), [1.0] * 4))
+        assert together[:, [0, 2]] == pytest.approx(shared_by * WIRE_MS, abs=1e-5)
+
+
+def test_an_uncongested_fabric_agrees_with_the_ideal_network():
+    ports = fabric().ports
+    wire_bytes = float(ports.wire_bytes(SIZE)) / float(ports.efficiency)
+    latency_ms = float(ports.startup_us + fabric().paths.rtt_us[0]) / 1000
+    ideal = times_ms(sync.IdealNetwork(wire_bytes, 100.0, 2, latency_ms), APART)
+    real = times_ms(fabric(), APART)
+    assert np.diff(real[LATER]) == pytest.approx(np.diff(ideal[LATER]), abs=0.004)  # a tick
+    assert real[:, -1] == pytest.approx(ideal[:, -1], rel=0.005)
+
+
+def test_idle_time_is_skipped():
+    engine = asp(fabric(), 10 * np.array(APART))[2].engine
+    assert engine.steps < engine.tick / 20
+
+
+def test_a_harsh_setting_slows_an_incast_of_pushes():
+    def last_ms(**knobs):
+        network = fabric().replace(setting=fabric().setting.replace(**knobs))
+        return times_ms(network, [0.1] * 4)[-1, -1]
+
+    assert last_ms(kmin_kb=1e6, kmax_kb=1e6) > PUSHES * WIRE_MS / 2
+    assert last_ms(kmin_kb=5, kmax_kb=10) > 1.2 * last_ms(kmin_kb=1e6, kmax_kb=1e6)
+
+
+def test_background_traffic_repeats_and_slows_the_pushes_that_it_meets():
+    busy = eqx.tree_at(
+        lambda net: net.background.schedule.start_us, fabric(), replace_fn=jnp.zeros_like
+    )
+    step_ms = np.array(APART) / 10
+    slowed, quiet = (np.diff(times_ms(each, step_ms))[-4:] for each in (busy, fabric()))
+    delay_ms = slowed[:, 2] - quiet[:, 2]
+    assert ((delay_ms > 0.004) & (delay_ms < 0.016)).all()  # a tick; one background message
+    assert asp(busy, step_ms)[2].engine.totals.data_bytes[-1] > 50 * 2e5
+
+
+def test_the_replay_for_codesign_spends_as_long_on_the_network_as_the_run_did():
+    step_ms, setting = (
+        np.array([0.3, 0.35, 0.4, 0.45]),
+        difffabric.Setting.preset("pfc-only", star(7)),
+    )
+    senders, entered_ms, _ = asp(fabric().replace(setting=setting), step_ms)
+    log = Push(None, senders, entered_ms, None, None, None, None, jnp.ones(PUSHES, bool))
+    spent_ms = np.diff(times_ms(fabric().replace(setting=setting), step_ms))[:, [0, 2]].sum()
+    replay = Replay.of(sync.FabricNetwork.of(star(6), SIZE, servers=2), PUSHES)
+    replayed_us = jax.jit(Replay.network_us, static_argnums=3)(replay, log, setting, "sampled")
+    assert replayed_us == pytest.approx(1000 * spent_ms, rel=0.1)
