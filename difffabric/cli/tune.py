@@ -12,6 +12,7 @@ import typer
 from difffabric import units
 from difffabric.cli import cluster, shared
 from difffabric.cli import tune_options as options
+from difffabric.cli.calibrate import with_evidence
 from difffabric.files import claim, write_bytes, write_csv, write_text
 
 if TYPE_CHECKING:
@@ -102,10 +103,7 @@ def command(
     if worth:
         wishes["worth"] = units.share(worth)
     scenarios = [shared.load_input(each, topology, traffic, as_dcqcn, current) for each in sources]
-    if evidence:
-        from difffabric.cli.calibrate import with_evidence
-
-        scenarios = [with_evidence(each, evidence) for each in scenarios]
+    scenarios = [with_evidence(each, evidence) for each in scenarios]
 
     def keep(setting: "Setting") -> None:
         if out and first:

@@ -16,6 +16,7 @@ from difffabric.tuning.objectives import COMPLETION, FIGURES
 from difffabric.tuning.scores import Scores
 from difffabric.tuning.space import Space
 
+WHAT_IF_COLUMNS = ["scenario", "what_if", "completion_us", "saved"]
 _SHOWN = ("completion_us", "queue_delay_us", "paused_us", "cost_us")
 
 
@@ -118,7 +119,7 @@ def what_if(judge: Judge, answer: Setting | None, seeds: int) -> pd.DataFrame:
         with np.errstate(invalid="ignore"):
             saved = 1 - np.divide(totals, max(totals[0], 1e-9))
         rows += zip([scenario.name] * len(names), names, totals, saved, strict=True)
-    return pd.DataFrame(rows, columns=["scenario", "what_if", "completion_us", "saved"])
+    return pd.DataFrame(rows, columns=WHAT_IF_COLUMNS)
 
 
 def whole_runs(judge: Judge, answer: Setting | None) -> list[Sequence[Result]]:

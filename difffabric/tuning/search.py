@@ -75,7 +75,8 @@ class Search:
             Candidate(*found, stage, place, step, judge.runs, judge.gradients, self.seconds)
             for place, found in enumerate(zip(settings, scores.change, scores.fault(), strict=True))
         ]
-        if (best := self.best_within_limits()) and best[0] is not (before or [None])[0]:
+        best = self.best_within_limits()
+        if best and (not before or best[0].change < before[0].change):
             self.on_best(best[0].setting)
         return scores
 

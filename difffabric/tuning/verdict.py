@@ -33,14 +33,17 @@ def conclude(
 
     search.announce("reasons")
     seeds = 0 if interrupted else search.effort.seeds
-    stages = {
-        name: leader.setting for stage, name in _STAGES.items() for leader in search.best(1, stage)
-    }
-    rivals = {"best found" if refusal else "tuned": best, **stages, **presets}
     changes = evidence.changes(judge, search.space, answer, slopes, seeds)
-    what_if = pd.DataFrame(columns=["scenario", "what_if", "completion_us", "saved"])
+    rivals, what_if = pd.DataFrame(), pd.DataFrame(columns=evidence.WHAT_IF_COLUMNS)
     if seeds:
+        stages = {
+            name: each.setting for stage, name in _STAGES.items() for each in search.best(1, stage)
+        }
+        ours = {"best found" if refusal else "tuned": best}
+        rivals = evidence.rivals(judge, {**ours, **stages, **presets}, seeds)
         what_if = evidence.what_if(judge, None if refusal else best, seeds)
+    reasons = [*wording.reasons(changes, what_if, before, bool(refusal))]
+    reasons += wording.better_presets(rivals, presets) if seeds else []
     if not refusal:
         verdict = wording.advice(scores, len(changes))
     elif not scores.finished.all(axis=1).any():
@@ -53,13 +56,13 @@ def conclude(
         keep=bool(refusal),
         verdict=verdict,
         gain=scores.gain(1),
-        reasons=tuple(wording.reasons(changes, what_if, before, bool(refusal))),
+        reasons=tuple(reasons),
         cautions=(*stopped, *dict.fromkeys(wording.cautions(scenarios, judge.is_dcqcn))),
         interrupted=interrupted,
         figures=evidence.figures(judge, scores, 0 if refusal else 1),
         changes=changes,
         conditions=evidence.by_condition(scores),
-        rivals=evidence.rivals(judge, rivals, seeds) if seeds else pd.DataFrame(),
+        rivals=rivals,
         what_if=what_if,
         runs=judge.runs,
         gradients=judge.gradients,

@@ -1,10 +1,11 @@
 """A verdict and its reasons, in sentences."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
+from difffabric.dcqcn.setting import Setting
 from difffabric.engine.results import Result
 from difffabric.scenario import Scenario
 from difffabric.tuning.scores import CONFIDENCE, SLACK, Scores
@@ -12,11 +13,7 @@ from difffabric.tuning.scores import CONFIDENCE, SLACK, Scores
 _NOTABLE = 0.02  # a smaller effect gets no sentence
 
 
-def refusal(
-    scores: Scores,
-    scenarios: Sequence[Scenario],
-    worth: float,
-) -> str | None:
+def refusal(scores: Scores, scenarios: Sequence[Scenario], worth: float) -> str | None:
     """Why the finalist (1) should not replace the current setting (0); None if it should."""
     gain, objective = scores.gain(1), scores.objective
     if not scores.finished[1].all():
@@ -105,6 +102,18 @@ def reasons(
             )
             for trouble, share in saved[saved > _NOTABLE].sort_values(ascending=False).items():
                 yield f"With {trouble} it would be {share:.0%} sooner, which no knob can do."
+
+
+def better_presets(rivals: pd.DataFrame, presets: Mapping[str, Setting]) -> Iterator[str]:
+    """A preset may win as given, by knobs that the search had to leave alone. Row 1 is ours."""
+    better = rivals[
+        rivals["within_limits"] & (rivals["gain"] > max(rivals["gain"][1], 0) + _NOTABLE)
+    ]
+    for row in better[better["setting"].isin(presets)].nlargest(1, "gain").to_dict("records"):
+        why = "that is on a few seeds, and under no other condition"
+        if presets[row["setting"]].window:
+            why = "it has a window, which a ConnectX lacks and which is tuned only if you bound it"
+        yield f"As given, the preset {row['setting']} gains more, {row['gain']:.0%}; but {why}."
 
 
 def cautions(scenarios: Sequence[Scenario], dcqcn: bool) -> Iterator[str]:
