@@ -65,6 +65,17 @@ def test_marks_follow_the_red_curve():
     assert simulate(scenario, setting).marked_packets == pytest.approx(4000 * share, rel=0.04)
 
 
+def test_an_incast_with_no_marking_ends_when_its_queue_has_drained():
+    drain_us = 4 * wire_bytes(1e6) / NS3_BYTES_PER_US
+    result = simulate(small.incast(1e6), "pfc-only")
+    assert result.completion_us == pytest.approx(drain_us + 4, rel=0.01)
+
+
+def test_a_run_that_passes_its_time_limit_says_so():
+    result = simulate(small.incast(5e7, limit_us=1000))
+    assert not result.finished and "time limit of 1,000 us" in result.status
+
+
 def test_a_queue_is_first_in_first_out():
     """A late, short message waits for all that is ahead of it, and for nothing behind it."""
     scenario = small.incast([2e6, 2e6, 2e6, 1000], start_us=[0, 0, 0, 100])

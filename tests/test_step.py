@@ -5,13 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from difffabric import Setting
-from difffabric.dcqcn.profiles import Nic
-from difffabric.engine.network import Network, Paths
-from difffabric.engine.state import Orders, init
-from difffabric.engine.step import advance
+from difffabric import Orders, Setting, advance, connect, init
 from difffabric.fabric import star
-from difffabric.fabric.routing import ecmp_routes
 
 STEP_US = 4.0
 FABRIC = star(2)
@@ -37,10 +32,9 @@ def ping_pong(network, paths, setting, until_us, cancel_tick):
 
 
 def play(until_us, cancel_tick=10**6):
-    network = Network.of(FABRIC, Nic.named("hpcc-ns3"), STEP_US)
-    routes = ecmp_routes(FABRIC, np.array([0, 1]), np.array([1, 0]), np.zeros(2, int))
+    network, paths = connect(FABRIC, [0, 1], [1, 0], "hpcc-ns3", step_us=STEP_US)
     setting = Setting.preset("hpcc", FABRIC)
-    return ping_pong(network, Paths.of(network, routes), setting, float(until_us), cancel_tick)
+    return ping_pong(network, paths, setting, float(until_us), cancel_tick)
 
 
 @pytest.mark.parametrize("until_us", [10, 100, 3000])

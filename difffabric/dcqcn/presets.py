@@ -44,7 +44,7 @@ def preset_values(name: str, host_gbps: float, never_kb: float) -> dict[str, flo
         "sonic": {"kmin_kb": 1048.576, "kmax_kb": 2097.152, "pmax": 0.05},
         "cumulus": {"kmin_kb": 150, "kmax_kb": 1500, "pmax": 1},
         "meta": {"kmin_kb": 5000, "kmax_kb": 5000, "pmax": 1},
-        "pfc-only": hpcc | {"kmin_kb": never_kb, "kmax_kb": never_kb},
+        "pfc-only": {**hpcc, "kmin_kb": never_kb, "kmax_kb": never_kb},
     }
     if name.lower() not in table:
         raise unknown("preset", name, PRESETS)

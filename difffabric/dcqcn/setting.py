@@ -103,7 +103,7 @@ class Setting:
             now = self.to_dict() | changes
             by, groups, thresholds = _grouped({name: now[name] for name in THRESHOLDS})
             return replace(self, by=by, groups=groups).replace(**changes | thresholds)
-        leaves = {
+        leaves: dict[str, Value] = {
             name: (value if isinstance(value, jax.Array) else np.asarray(value, float))
             * np.ones(len(self.groups) if name in THRESHOLDS and self.groups else ())
             for name, value in changes.items()

@@ -1,5 +1,6 @@
 """A whole run: a while loop over chunks of steps, until every message has finished."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -84,7 +85,7 @@ def _chunk(exact: bool, given: tuple[Model, Paths], run: Run) -> Run:
     model, paths = given
     network = model.network
     limit_tick = (model.limit_us / network.step_us).astype(int)
-    one = partial(_step, model, paths, exact, limit_tick)
+    one: Callable[[Run], Run] = partial(_step, model, paths, exact, limit_tick)
     if run.state.law.smooth:
         one = jax.checkpoint(one, prevent_cse=False, policy=_is_dear)
     after, _ = jax.lax.scan(lambda run, _: (one(run), None), run, length=CHUNK)

@@ -6,7 +6,8 @@ A smooth law is marked by queues seen through two first-order lags, so that a de
 (Lagging the marks themselves would leak a few home early, and a few are enough for a cut.)
 """
 
-import math
+from functools import reduce
+from operator import mul
 from typing import NamedTuple
 
 import jax
@@ -109,7 +110,7 @@ def carry_home(
         acknowledged = _recalled(deliveries, steps - lag, jnp.arange(slots), slots)
         acknowledged *= 1 + history.lag - lag
         history = History(chances, deliveries, (), lag)
-    return history, Heard(acknowledged, once(1 - math.prod(1 - marks)), behind_us[0])
+    return history, Heard(acknowledged, once(1 - reduce(mul, 1 - marks)), behind_us[0])
 
 
 def _lagged(

@@ -8,14 +8,17 @@ import jax
 import numpy as np
 import pandas as pd
 from jaxtyping import Array, Int
+from numpy.typing import ArrayLike
 
+from difffabric.dcqcn.profiles import Nic
 from difffabric.dcqcn.setting import Setting
-from difffabric.engine.network import Network, Scalar, to_device
+from difffabric.engine.network import Network, Paths, Scalar, to_device
 from difffabric.engine.schedule import Schedule
 from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS
 from difffabric.fabric.routing import NO_PORT, Routes, ecmp_routes, given_ports
+from difffabric.fabric.topology import Fabric
 from difffabric.scenario import MAX_TIME_US, Scenario
-from difffabric.traffic.graph import NONE, OWN_QUEUE_PAIR
+from difffabric.traffic.graph import NONE, OWN_QUEUE_PAIR, Traffic
 
 _PATIENCE = 50  # a run gives up after this many times the work of its busiest port or longest chain
 _LEAST_LIMIT_US = 50_000.0
@@ -40,6 +43,22 @@ def build(scenario: Scenario, *, pool_scale: int = 1) -> Model:
     if key not in models:
         models[key] = _build(scenario, pool_scale)
     return models[key]
+
+
+def connect(
+    fabric: Fabric,
+    src: ArrayLike,
+    dst: ArrayLike,
+    nic: Nic | str = "connectx",
+    *,
+    ecmp_seed: int = 0,
+    step_us: float = 4.0,
+) -> tuple[Network, Paths]:
+    """What `init` takes, for orders of your own: a slot, with its ECMP draw, for each pair."""
+    pairs = Traffic.of(src, dst, 1, queue_pair=OWN_QUEUE_PAIR)
+    scenario = Scenario(fabric, pairs, nic=nic, ecmp_seed=ecmp_seed, step_us=step_us)
+    network = Network.of(fabric, scenario.nic, step_us)
+    return network, Paths.of(network, route(scenario))
 
 
 def per_port(scenario: Scenario, setting: Setting) -> Setting:

@@ -46,8 +46,15 @@ def step(
     service = once(jnp.where(unpausable, capacity, jnp.minimum(capacity, room)))
     pages, shares, delivered, forwarded = queues.move(
         network,
-        *(state.pages, state.shares, paths.data[1:], route_ticks),
-        *(service, ack_bytes, sent.bytes, state.tick, dt),
+        state.pages,
+        state.shares,
+        ports=paths.data[1:],
+        route_ticks=route_ticks,
+        service=service,
+        acks=ack_bytes,
+        sent=sent.bytes,
+        tick=state.tick,
+        dt=dt,
     )
     queue, port_sent = once((pages.bytes, forwarded + sent.port_bytes))
     mean_queue, delivered = (state.pages.bytes + queue) / 2, delivered / dt
@@ -65,8 +72,15 @@ def step(
     return_us = (paths.rtt_us if network.connectx else ack_us) + network.cnp_delay_us
     history, heard = marking.carry_home(
         network,
-        *(state.history, state.steps, paths),
-        *(control.thresholds, mean_queue, pages.age_us, delivered, return_us, dt),
+        state.history,
+        state.steps,
+        paths,
+        control.thresholds,
+        queue=mean_queue,
+        age_us=pages.age_us,
+        delivered=delivered,
+        return_us=return_us,
+        dt=dt,
     )
 
     # 5. React, though not to an earlier queue pair's feedback.
