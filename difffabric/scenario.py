@@ -11,6 +11,7 @@ from difffabric.dcqcn.setting import By, Setting, speed_group, tier_group
 from difffabric.errors import InputError
 from difffabric.fabric.topology import Fabric
 from difffabric.traffic.graph import Traffic
+from difffabric.traffic.workload import Workload
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -36,7 +37,7 @@ class Scenario:
     def __init__(
         self,
         fabric: Fabric,
-        traffic: Traffic | Sequence[Traffic],
+        traffic: Traffic | Workload | Sequence[Traffic],
         setting: Setting | str | None = None,
         nic: Nic | str = "connectx",
         *,
@@ -47,7 +48,11 @@ class Scenario:
         phases: Sequence[tuple[float, Traffic]] = (),
         cautions: Sequence[str] = (),
     ) -> None:
-        traffic = traffic if isinstance(traffic, Traffic) else Traffic.merge(traffic)
+        if isinstance(traffic, Workload):
+            phases, cautions = phases or traffic.phases, (*cautions, *traffic.cautions)
+            traffic = traffic.traffic
+        elif not isinstance(traffic, Traffic):
+            traffic = Traffic.merge(traffic)
         nic = nic if isinstance(nic, Nic) else Nic.named(nic)
         if not isinstance(setting, Setting):
             setting = Setting.preset(setting or nic.preset, fabric)
@@ -61,18 +66,12 @@ class Scenario:
             step_us=step_us,
             limit_us=limit_us,
             phases=tuple(phases),
-            cautions=tuple(cautions),
+            cautions=tuple(dict.fromkeys(cautions)),
         )
         self._check()
 
     def _check(self) -> None:
-        for end in (self.traffic.src, self.traffic.dst):
-            strays = np.flatnonzero(~np.isin(end, self.fabric.hosts))
-            if len(strays):
-                raise InputError(
-                    f"message {self.traffic.name(strays[0])} names node {end[strays[0]]}, "
-                    f"which is none of the fabric's {len(self.fabric.hosts):,} hosts"
-                )
+        self.traffic.check_hosts(self.fabric)
         if not 0 < self.step_us <= 100:
             raise InputError(f"the step must be above 0 and at most 100 us, not {self.step_us:g}")
         if self.limit_us is not None and not 0 < self.limit_us <= MAX_TIME_US:

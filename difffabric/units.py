@@ -1,4 +1,4 @@
-"""Quantities as people write them: `100G`, `100 Gb/s`, `32 MiB`, `1.5 us`.
+"""Numbers and quantities as people write them: `1,5`, `100G`, `100 Gb/s`, `32 MiB`, `1.5 us`.
 
 A small `b` is bits and a capital `B` is bytes. Where letter case leaves that open, or a comma
 could be either a decimal mark or a separator, the text is refused rather than guessed at.
@@ -14,6 +14,9 @@ from difffabric.errors import InputError
 Written = str | int | float
 
 _QUANTITY = re.compile(r"([+-]?[.,]?\d(?:[\d.,]|[_' ](?=\d))*(?:[eE][+-]?\d{1,3})?)\s*(.*)", re.S)
+_GROUPED = re.compile(
+    r"[+-]?[1-9]\d{0,2}(?P<mark>[,.' ])\d{3}(?P<more>((?P=mark)\d{3})*((?!(?P=mark))[.,]\d*)?)"
+)
 _SIZE = re.compile(r"(?P<prefix>[kmgt]i?)?(?P<what>bytes?|bits?|b)?", re.I)
 _RATE = re.compile(_SIZE.pattern + r"(?P<per>ps|/s|/sec|e)?", re.I)
 
@@ -93,38 +96,61 @@ def share(text: Written) -> float:
     return _finite(text, amount / 100 if written else amount)
 
 
-def number(text: Written) -> float:
-    """A number with no unit. `1,000,000` and `1,5` are read; `1,000` could be either."""
-    amount, written = _split(text, "", "number", "1500")
-    if written:
-        raise InputError(f"{text!r} is no plain number")
+def number(text: Written, whole: bool = False, decimal: str | None = None) -> float:
+    """A number with no unit, with thousands marks or a decimal comma where they cannot be misread.
+
+    `1,000` is read only if it must be `whole`, or if the `decimal` mark is known.
+    """
+    if re.fullmatch(r"\d{1,18}" if whole or decimal else r"\d{1,18}(\.\d+)?", str(text)):
+        return float(text)
+    amount, written = _parts(text, whole, decimal)
+    if amount is None or written or (whole and amount != amount.to_integral_value()):
+        raise InputError(f"{text!r:.60} is not a {'whole ' * whole}number")
     return _finite(text, amount)
+
+
+def natural(text: Written) -> int:
+    """A whole number from 0."""
+    if (value := number(text, whole=True)) < 0:
+        raise InputError(f"{text} must be 0 or more")
+    return int(value)
 
 
 def _split(text: Written, unit: str | None, what: str, example: str) -> tuple[Decimal, str]:
     """The amount and its unit. Decimals keep `0.001ms` and `1000ns` exactly equal."""
-    plain = unicodedata.normalize("NFKC", str(text)).replace("−", "-").replace("’", "'").strip()
-    match = None if isinstance(text, bool) else _QUANTITY.fullmatch(plain)
-    if not match:
+    amount, written = _parts(text)
+    if amount is None:
         raise InputError(f"{text!r} is no {what}: write it as {example!r}")
-    written = "".join(match[2].split()) or unit
-    if written is None:
+    if not written and unit is None:
         raise InputError(f"the {what} {text!r} needs a unit, as in {example!r}")
-    return _amount(match[1]), written
+    return amount, written or unit or ""
 
 
-def _amount(digits: str) -> Decimal:
-    plain = digits.replace("_", "")
-    if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", plain):
-        whole, decimal = plain.replace(",", ""), plain.replace(",", ".")
-        raise InputError(f"{digits!r} could be {whole} or {decimal}: write one of those")
-    grouped = re.fullmatch(r"[+-]?[1-9]\d{0,2}([,.' ])\d{3}(\1\d{3})*((?!\1)[.,]\d*)?", plain)
-    if grouped and (grouped[1] != "." or grouped[2] or grouped[3]):
-        plain = plain.replace(grouped[1], "")
+def _parts(
+    text: Written, whole: bool = False, decimal: str | None = None
+) -> tuple[Decimal | None, str]:
+    """The amount that the text begins with, if any, and the rest."""
+    plain = unicodedata.normalize("NFKC", str(text)).replace("−", "-").replace("’", "'")
+    if not (match := _QUANTITY.fullmatch(plain.strip().lstrip("'"))):
+        return None, ""
+    digits = _ungrouped(match[1].replace("_", ""), whole, decimal)
     try:
-        return Decimal(plain.replace(",", "."))
+        return Decimal(digits.replace(",", ".")), "".join(match[2].split())
     except ArithmeticError:
-        raise InputError(f"{digits!r} is no number") from None
+        return None, ""
+
+
+def _ungrouped(digits: str, whole: bool, decimal: str | None) -> str:
+    """The digits less their thousands marks."""
+    if not (match := _GROUPED.fullmatch(digits)):
+        return digits
+    mark, bare = match["mark"], digits.replace(match["mark"], "")
+    if match["more"] or mark not in ",.":
+        return bare
+    if decimal is None and whole == (mark == "."):
+        fraction = float(digits.replace(",", "."))
+        raise InputError(f"{digits!r} can be read in two ways: write {bare} or {fraction:g}")
+    return digits if mark == (decimal or ".") else bare
 
 
 def _prefix(match: re.Match[str]) -> int:

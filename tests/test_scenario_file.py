@@ -6,6 +6,7 @@ from dataclasses import fields
 import numpy as np
 import pytest
 import tomli_w
+from format_support import ns3_folder
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -304,3 +305,12 @@ def test_the_manual_names_every_kind_and_key(manual):
     tables = [*kinds.values(), scenario_fabric.NicNumbers]
     keys = {field.alias or name for each in tables for name, field in each.model_fields.items()}
     assert [key for key in (*kinds, *keys) if not re.search(rf"[`.]{key}[`\]]", manual)] == []
+
+
+def test_files_given_beside_a_scenario_stand_in_for_its_tables(tmp_path):
+    ns3_folder(tmp_path)
+    path, flows = tmp_path / "cluster.toml", tmp_path / "flow.txt"
+    path.write_text('[fabric]\nkind = "star"\nhosts = 9\nbuffer = "8 MiB"\n')
+    assert load(path, traffic=flows).traffic.bytes.tolist() == [4e6, 3e6]
+    built = load(path, topology=tmp_path / "topology.txt", traffic=flows).fabric
+    assert (len(built.hosts), built.buffer_bytes) == (3, 8 * 2**20)

@@ -10,7 +10,7 @@ from cli_support import run
 from format_support import CONFIG, FLOWS, ns3_folder
 
 import difffabric
-from difffabric.cli import backend, shared
+from difffabric.cli import backend, output
 from difffabric.formats.fct import read_fct
 from difffabric.report import notebook, plots
 from difffabric.report.canvas import png
@@ -110,8 +110,8 @@ def test_a_users_mistake_is_one_line_and_exits_with_2(arguments, message):
 
 def test_a_long_run_logs_the_time_left_at_its_pace_since_compiling(monkeypatch, capsys):
     clock = iter([0, 50, 55, 70])
-    monkeypatch.setattr(shared, "time", type("Clock", (), {"monotonic": clock.__next__}))
-    with shared.progress("Simulating") as update:
+    monkeypatch.setattr(output, "time", type("Clock", (), {"monotonic": clock.__next__}))
+    with output.progress("Simulating") as update:
         for done in (0.05, 0.1, 0.25):
             update(done)
     assert capsys.readouterr().err == "Simulating: 25%, about 0:01:15 left\n"
@@ -125,19 +125,16 @@ def test_an_example_is_listed_copied_and_never_replaced_unasked(tmp_path):
     assert run("examples", "incast", "--out", tmp_path).code == 2
 
 
-def test_the_command_readies_cores_and_cache_before_it_loads_jax(tmp_path):
+def test_the_command_readies_its_cache_before_it_loads_jax(tmp_path):
     script = (
         "import os, sys; from difffabric.cli import backend; backend.prepare();"
-        "print('jax' in sys.modules, os.environ['JAX_NUM_CPU_DEVICES'],"
-        " os.environ['JAX_COMPILATION_CACHE_DIR'])"
+        "print('jax' in sys.modules, os.environ['JAX_COMPILATION_CACHE_DIR'])"
     )
     kept = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_"))}
     printed = subprocess.check_output(
         [sys.executable, "-c", script], env=kept | {"XDG_CACHE_HOME": str(tmp_path)}, text=True
     )
-    loaded, devices, cache = printed.split()
-    assert (loaded, cache) == ("False", str(tmp_path / "difffabric/jax"))
-    assert 1 <= int(devices) <= os.cpu_count()
+    assert printed.split() == ["False", str(tmp_path / "difffabric/jax")]
 
 
 def test_the_cache_drops_its_oldest_programs(tmp_path):

@@ -7,6 +7,7 @@ from cli_support import run
 from compiles import compilations
 
 from difffabric import InputError, Scenario, Setting, Traffic, simulate, sweep
+from difffabric.cli.sweep_options import parse_grid
 from difffabric.dcqcn.presets import PRESETS
 from difffabric.engine import batch
 from difffabric.engine import sweep as sweeping
@@ -15,7 +16,7 @@ from difffabric.engine.results import SCALARS
 from difffabric.engine.sweep_axes import with_numbers
 from difffabric.errors import InputWarning
 from difffabric.fabric import CapacityChange, leaf_spine, star
-from difffabric.formats.sweeps import parse_grid, read_settings
+from difffabric.formats.settings import read_settings
 
 INCAST = small.incast()
 FIGURES = list(SCALARS)

@@ -9,7 +9,7 @@ from difffabric import Scenario, Traffic, simulate
 from difffabric.errors import InputError
 from difffabric.fabric import gpu_cluster, star
 from difffabric.traffic import TrainingJob, Workload, iterations
-from difffabric.traffic.condensed import wire_us
+from difffabric.traffic.workload import wire_us
 
 LAYERS, HIDDEN, SEQUENCE = 4, 256, 512
 PARAMETERS = 12 * LAYERS * HIDDEN**2

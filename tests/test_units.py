@@ -39,6 +39,10 @@ def test_every_spelling_of_100_gigabits(text):
         (units.number, "1,234.5", 1234.5),
         (units.number, "1 234", 1234),
         (units.number, "3.00E+06", 3e6),
+        (units.number, "1,6E+07", 1.6e7),
+        (units.number, "1'000'000", 1e6),
+        (units.number, "−2", -2),
+        (units.natural, "1,500", 1500),
     ],
 )
 def test_quantities_take_their_written_value(read, text, expected):
@@ -57,16 +61,26 @@ def test_quantities_take_their_written_value(read, text, expected):
         (units.size_bytes, "32M", "MB .1000s. or MiB"),
         (units.size_bytes, "1 GB/s", "no size"),
         (units.time_us, "5", "needs a unit"),
-        (units.number, "1,000", "1000 or 1.000"),
-        (units.number, "1 2", "no number"),
-        (units.number, "nan", "no number"),
+        (units.number, "1,000", "write 1000 or 1$"),
+        (units.natural, "1.500", "write 1500 or 1.5"),
+        (units.natural, "1.5", "not a whole number"),
+        (units.natural, "-1", "0 or more"),
+        (units.number, "1,2,3", "not a number"),
+        (units.number, "", "not a number"),
+        (units.number, "1 2", "not a number"),
+        (units.number, "nan", "not a number"),
         (units.number, "1e999", "too large"),
-        (units.number, True, "no number"),
+        (units.number, True, "not a number"),
     ],
 )
 def test_ambiguous_text_is_refused_with_its_cause(read, text, cause):
     with pytest.raises(InputError, match=cause):
         read(text)
+
+
+@given(st.floats(allow_nan=False, allow_infinity=False))
+def test_any_float_reads_back(value):
+    assert units.number(repr(value)) == value
 
 
 def test_a_bare_number_takes_the_callers_unit():

@@ -3,14 +3,23 @@
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated, Any
 
 import typer
 
-from difffabric.cli import backend
-from difffabric.cli.shared import note
+from difffabric.cli import (
+    backend,
+    calibrate,
+    examples,
+    export,
+    simulate,
+    sweep,
+    sync,
+    tune,
+    validate,
+    verify,
+)
+from difffabric.cli.output import note
 from difffabric.errors import InputError, InputWarning
 
 app = typer.Typer(
@@ -21,11 +30,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
-for name in ("tune", "simulate", "sweep", "export", "verify", "calibrate", "validate", "examples"):
-    if find_spec(f"difffabric.cli.{name}"):
-        app.command(name)(import_module(f"difffabric.cli.{name}").command)
-if find_spec("difffabric.cli.sync"):
-    app.add_typer(import_module("difffabric.cli.sync").app, name="sync")
+for module in (tune, simulate, sweep, export, verify, calibrate, validate, examples):
+    app.command(module.__name__.rpartition(".")[2])(module.command)
+app.add_typer(sync.app, name="sync")
 
 
 def _print_version(asked: bool) -> None:

@@ -1,11 +1,10 @@
-"""What only the command line may set: JAX's CPU device count and its compilation cache."""
+"""What only the command line may set: JAX's compilation cache."""
 
 import os
 import sys
 from contextlib import suppress
 from pathlib import Path
 
-MAX_CPU_DEVICES = 32
 MAX_CACHE_BYTES = 2**30
 
 
@@ -13,16 +12,10 @@ def prepare() -> None:
     """Sets JAX's variables before it is imported. Those that the user has set stand."""
     if "jax" in sys.modules:
         return
-    if "host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
-        os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(min(_cores(), MAX_CPU_DEVICES)))
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         with suppress(OSError, RuntimeError):  # no home, or none to write in: run uncached
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(_cache_folder())
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _cache_folder() -> Path:

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from difffabric.cli import shared
-from difffabric.files import claim, warn, write_bytes, write_csv, write_text
+from difffabric.cli import output, shared
+from difffabric.errors import warn
+from difffabric.files import claim, write_bytes, write_csv, write_text
 
 if TYPE_CHECKING:
     from difffabric.scenario import Scenario
@@ -43,18 +44,18 @@ def command(
         "cautions": fit.scenario.cautions,
     }
     if out:
-        write_text(out / "calibration.json", shared.json_text(document), force)
+        write_text(out / "calibration.json", output.json_text(document), force)
         write_csv(out / "forecasts.csv", fit.forecasts.round(4), force)
         write_bytes(out / "busbw.png", png(report.plot(fit)), force)
     if json:
-        shared.emit(document | {"written": paths})
+        output.emit(document | {"written": paths})
         return
-    shared.show_table(report.forecasts(fit), "Bus bandwidth in GB/s, before and after the fit")
-    shared.show_table(report.unknowns(fit), "The unknowns")
-    shared.show("\nGive `tune` the same files as --evidence, or put these in the scenario:\n")
-    shared.show(report.scenario_lines(fit))
+    output.show_table(report.forecasts(fit), "Bus bandwidth in GB/s, before and after the fit")
+    output.show_table(report.unknowns(fit), "The unknowns")
+    output.show("\nGive `tune` the same files as --evidence, or put these in the scenario:\n")
+    output.show(report.scenario_lines(fit))
     if out:
-        shared.show(f"\nWrote {', '.join(_FILES)} in {out}")
+        output.show(f"\nWrote {', '.join(_FILES)} in {out}")
 
 
 def with_evidence(scenario: "Scenario", evidence: Sequence[Path] | None) -> "Scenario":
@@ -65,7 +66,7 @@ def with_evidence(scenario: "Scenario", evidence: Sequence[Path] | None) -> "Sce
 
     fit = _fitted(scenario, evidence)
     fitted = (f"{row['unknown']} {row['after']}" for row in unknowns(fit))
-    shared.note(f"Fitted to nccl-tests: {', '.join(fitted)}")
+    output.note(f"Fitted to nccl-tests: {', '.join(fitted)}")
     return fit.scenario
 
 
@@ -74,7 +75,7 @@ def _fitted(scenario: "Scenario", evidence: Sequence[Path]) -> "Calibration":
     from difffabric.tuning.calibrate import calibrate
 
     measured = [each for path in evidence for each in read_evidence(path, scenario.fabric)]
-    with shared.progress("Fitting to nccl-tests") as update:
+    with output.progress("Fitting to nccl-tests") as update:
         fit = calibrate(scenario, measured, update)
     for caution in fit.scenario.cautions[len(scenario.cautions) :]:
         warn(caution)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from difffabric.cli import shared
+from difffabric.cli import output, shared
 from difffabric.errors import unknown
 from difffabric.files import read_text, write_text
 
@@ -25,10 +25,10 @@ def command(
     if name is None:
         rows = [{"name": each, "description": text} for each, text in catalog.items()]
         if json:
-            shared.emit({"examples": rows})
+            output.emit({"examples": rows})
         else:
-            shared.show_table(rows)
-            shared.show("\nRun one by its name, or copy it out: difffabric examples NAME")
+            output.show_table(rows)
+            output.show("\nRun one by its name, or copy it out: difffabric examples NAME")
         return
     if name.lower() not in catalog:
         raise unknown("example", name, catalog)
@@ -36,6 +36,6 @@ def command(
     copy = out if out and out.suffix == ".toml" else (out or Path()) / source.name
     write_text(copy, read_text(source), force)
     if json:
-        shared.emit({"name": source.stem, "written": [copy]})
+        output.emit({"name": source.stem, "written": [copy]})
     else:
-        shared.show(f"Wrote {copy}")
+        output.show(f"Wrote {copy}")

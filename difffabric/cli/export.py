@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from difffabric.cli import shared
-from difffabric.cli.shared import note
-from difffabric.files import claim, warn, write_text
+from difffabric.cli import output, shared
+from difffabric.errors import warn
+from difffabric.files import claim, write_text
 
 if TYPE_CHECKING:
     from difffabric.formats.exports import Export
@@ -52,7 +52,7 @@ def command(
     written = _write(export, out, force) if out else []
     if json:
         texts = {"text": export.text, "way_back": export.way_back_text, "files": export.files}
-        shared.emit({"format": to, "setting": chosen.setting, **texts, "written": written})
+        output.emit({"format": to, "setting": chosen.setting, **texts, "written": written})
     elif way_back:
         typer.echo(export.way_back_text, nl=False)
     else:
@@ -74,11 +74,11 @@ def _print(export: "Export", origin: str, written: list[Path]) -> None:
         commands = [line for line in export.way_back_text.splitlines() if line[0] != "#"]
         typer.echo("\n# ".join([f"\n# The way back, to {origin}:", *commands]))
     elif not (written or name.endswith(".sh")):
-        note(f"--way-back prints the way back, to {origin}; --out DIR writes every file.")
+        output.note(f"--way-back prints the way back, to {origin}; --out DIR writes every file.")
     if name.endswith(".json") and '"QUEUE"' not in export.text:
-        note(
+        output.note(
             "Bind each profile in QUEUE to the lossless queues of its ports; "
             "--current config_db.json does that for profiles by speed."
         )
     if written:
-        note(f"Wrote {', '.join(map(str, written))}")
+        output.note(f"Wrote {', '.join(map(str, written))}")

@@ -1,26 +1,21 @@
-"""The options, progress bar and output that all commands share."""
+"""The options that commands share, and the input that they name."""
 
-import json
-import math
-import re
-import sys
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Protocol
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
+
+from difffabric.cli.output import emit as emit
+from difffabric.cli.output import fail_unless_finished as fail_unless_finished
+from difffabric.cli.output import json_text as json_text
+from difffabric.cli.output import note as note
+from difffabric.cli.output import progress as progress
+from difffabric.cli.output import show as show
+from difffabric.cli.output import show_table as show_table
 
 if TYPE_CHECKING:
-    import pandas as pd
-
     from difffabric.formats.settings import Sources
     from difffabric.scenario import Scenario
-
-LOG_EVERY_S = 10.0  # progress, where stderr is no terminal
 
 _INPUT = "A scenario file, an ns-3 config, or a bundled example's name."
 _SETTINGS = (
@@ -54,14 +49,11 @@ Evidence = Annotated[
 AsDcqcn = Annotated[
     bool, typer.Option("--as-dcqcn", help="Read a config with another CC_MODE as DCQCN.")
 ]
+Mode = Annotated[str, typer.Option("--mode", metavar="LAW", help="sampled, smooth or classic.")]
 Seed = Annotated[int, typer.Option("--seed", min=0, max=2**31 - 1, metavar="N", help="The seed.")]
 Out = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="The folder to write to.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-
-
-class Update(Protocol):
-    def __call__(self, done: float, description: str | None = None) -> None: ...
 
 
 def load_input(
@@ -71,123 +63,6 @@ def load_input(
     as_dcqcn: bool = False,
     setting: "Sources | None" = None,
 ) -> "Scenario":
-    from difffabric.formats import load
+    from difffabric.formats.loading import load
 
     return load(source, topology=topology, traffic=traffic, as_dcqcn=as_dcqcn, setting=setting)
-
-
-def _console(stderr: bool = False) -> Console:
-    """Users' text stays text; a pipe gets whole lines, whatever the terminal's width."""
-    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 10_000
-    return console
-
-
-def _printable(text: Any) -> str:
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", str(text))
-
-
-def show(text: str = "") -> None:
-    _console().print(_printable(text), soft_wrap=True)
-
-
-def note(text: str) -> None:
-    print(_printable(text), file=sys.stderr)
-
-
-def show_table(
-    rows: "pd.DataFrame | Sequence[Mapping[str, Any]]", title: str | None = None
-) -> None:
-    from rich import box
-    from rich.table import Table
-
-    from difffabric.report.text import cell, columns_of, records_of
-
-    records = records_of(rows)
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    columns = columns_of(records)
-    for column, side in columns.items():
-        table.add_column(_printable(column), justify=side, overflow="fold")
-    for record in records:
-        table.add_row(*(_printable(cell(record.get(column))) for column in columns))
-    show(f"\n{title}" if title else "")
-    with (console := _console()).capture() as captured:
-        console.print(table)
-    print(re.sub(r"(?m) +$", "", captured.get()), end="")
-
-
-def emit(document: Any) -> None:
-    print(json_text(document), end="")
-
-
-def json_text(document: Any) -> str:
-    """Strict JSON: a number that is not finite becomes null."""
-    return json.dumps(_plain(document), indent=2, allow_nan=False) + "\n"
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "columns"):
-        return _plain(value.to_dict("records"))
-    if hasattr(value, "tolist"):
-        return _plain(value.tolist())
-    if hasattr(value, "to_dict"):
-        return _plain(value.to_dict())
-    if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return str(value) if isinstance(value, Path) else value
-
-
-@contextmanager
-def progress(title: str) -> Iterator[Update]:
-    """A bar with the time left on stderr; in a log, a line now and then."""
-    from rich import progress as bars
-
-    console = _console(stderr=True)
-    if not console.is_interactive:
-        yield _logger(title)
-        return
-    columns = (
-        bars.SpinnerColumn(),
-        bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(),
-        bars.TaskProgressColumn(),
-        bars.TimeElapsedColumn(),
-        "left:",
-        bars.TimeRemainingColumn(),
-    )
-    with bars.Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, speed_estimate_period=120
-    ) as bar:
-        task = bar.add_task(title, total=1)
-
-        def update(done: float, description: str | None = None) -> None:
-            bar.update(task, completed=float(done), description=description)
-
-        yield update
-
-
-def _logger(title: str) -> Update:
-    logged = time.monotonic()
-    first: tuple[float, float] | None = None  # the pace counts from here, past the compilation
-
-    def update(done: float, description: str | None = None) -> None:
-        nonlocal first, logged, title
-        title, now = description or title, time.monotonic()
-        began, done_then = first = first or (now, done)
-        if now - max(logged, began) >= LOG_EVERY_S and done_then < done < 1:
-            logged, left_s = now, (now - began) * (1 - done) / (done - done_then)
-            left = timedelta(seconds=round(min(left_s, 1e9)))
-            note(f"{title}: {done:.0%}, about {left} left")
-
-    return update
-
-
-def fail_unless_finished(result: Any) -> None:
-    if not result.finished:
-        note(f"The run did not finish: {result.status}")
-        raise typer.Exit(1)

@@ -1,11 +1,9 @@
 """`difffabric simulate`: one run, as figures, tables and plots."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
-
-from difffabric.cli import shared
+from difffabric.cli import output, shared
 from difffabric.files import claim, write_bytes, write_csv, write_text
 
 if TYPE_CHECKING:
@@ -21,9 +19,7 @@ def command(
     source: shared.Input,
     setting: shared.SettingOption = None,
     seed: shared.Seed = 0,
-    mode: Annotated[
-        str, typer.Option(metavar="LAW", help="sampled, smooth or classic.")
-    ] = "sampled",
+    mode: shared.Mode = "sampled",
     topology: shared.TopologyOption = None,
     traffic: shared.TrafficOption = None,
     as_dcqcn: shared.AsDcqcn = False,
@@ -38,7 +34,7 @@ def command(
     paths = [out / name for name in _FILES] if out else []
     claim(paths, force)
     scenario = shared.load_input(source, topology, traffic, as_dcqcn, setting)
-    with shared.progress("Simulating") as update:
+    with output.progress("Simulating") as update:
         result = simulate(scenario, seed=seed, mode=mode, record=bool(out), progress=update)
     summary = {
         "format_version": VERSION,
@@ -55,31 +51,31 @@ def command(
         _write(out, scenario, result, summary, force)
     if json:
         details = {"finish_us": result.finish_us, "collectives": result.collectives()}
-        shared.emit(summary | details | {"written": paths})
+        output.emit(summary | details | {"written": paths})
     else:
         _show(scenario, result, summary["iterations"])
         if out:
-            shared.show(f"\nWrote {', '.join(_FILES)} in {out}")
-    shared.fail_unless_finished(result)
+            output.show(f"\nWrote {', '.join(_FILES)} in {out}")
+    output.fail_unless_finished(result)
 
 
 def _show(scenario: "Scenario", result: "Result", iterations: list[dict[str, Any]]) -> None:
     from difffabric.report import tables
 
-    shared.show(scenario.name)
+    output.show(scenario.name)
     for key, text in tables.facts(scenario).items():
-        shared.show(f"  {key:<8} {text}")
-    shared.show_table(tables.figures(result))
+        output.show(f"  {key:<8} {text}")
+    output.show_table(tables.figures(result))
     if iterations:
-        shared.show_table(iterations, "Training iterations")
+        output.show_table(iterations, "Training iterations")
     if len(ports := tables.hottest_ports(result)):
-        shared.show_table(ports.drop(columns="sent_bytes"), "The hottest ports")
+        output.show_table(ports.drop(columns="sent_bytes"), "The hottest ports")
     if len(collectives := tables.collectives(result)):
         rest = f", the {_MOST_ROWS} longest" if len(collectives) > _MOST_ROWS else ""
         longest = collectives.nlargest(_MOST_ROWS, "time_us").sort_index()
-        shared.show_table(longest, f"Collectives{rest}")
+        output.show_table(longest, f"Collectives{rest}")
     if result.finished and result.idle_reason:
-        shared.show(f"\n{result.idle_reason}.")
+        output.show(f"\n{result.idle_reason}.")
 
 
 def _write(
@@ -88,7 +84,7 @@ def _write(
     from difffabric.formats.fct import fct_text
     from difffabric.report.canvas import png
 
-    write_text(out / "summary.json", shared.json_text(summary), force)
+    write_text(out / "summary.json", output.json_text(summary), force)
     for table in (result.messages, result.ports, result.collectives):
         write_csv(out / f"{table.__name__}.csv", table().round(4), force)
     times = result.start_us, result.finish_us, result.ideal_us

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from difffabric.cli import cluster, shared
+from difffabric.cli import cluster, output, shared
 from difffabric.errors import InputError
 
 if TYPE_CHECKING:
@@ -41,9 +41,7 @@ def command(
         int, typer.Option(min=1, max=10**6, metavar="N", help="Runs at each point, from --seed up.")
     ] = 1,
     seed: shared.Seed = 0,
-    mode: Annotated[
-        str, typer.Option(metavar="LAW", help="sampled, smooth or classic.")
-    ] = "sampled",
+    mode: shared.Mode = "sampled",
     current: shared.CurrentOption = None,
     topology: shared.TopologyOption = None,
     traffic: shared.TrafficOption = None,
@@ -58,8 +56,8 @@ def command(
 ) -> None:
     """Run many settings, seeds or fabrics. With --out, a killed sweep resumes when run again."""
     first = cluster.join(join)
+    from difffabric.cli.sweep_options import parse_grid, parse_ranges
     from difffabric.engine.sweep import sweep
-    from difffabric.formats.sweeps import parse_grid, parse_ranges
 
     scenario = shared.load_input(source, topology, traffic, as_dcqcn, current)
     if out and (out.is_dir() or not out.suffix):
@@ -68,7 +66,7 @@ def command(
     ranges = parse_ranges(
         sample or (), (knob for knob in scenario.nic.knobs if knob not in on_grid)
     )
-    with shared.progress("Sweeping") as update:
+    with output.progress("Sweeping") as update:
         table = sweep(
             scenario,
             _settings(setting, scenario) if setting else None,
@@ -86,12 +84,12 @@ def command(
         return
     if json:
         about = {"scenario": scenario.name, "mode": mode}
-        shared.emit(about | {"runs": table, "written": [out] if out else []})
+        output.emit(about | {"runs": table, "written": [out] if out else []})
     else:
         _show(table, [*on_grid, *ranges], seeds)
-        shared.show(f"\nWrote {len(table):,} rows to {out}" if out else "\n--out keeps every row.")
+        output.show(f"\nWrote {len(table):,} rows to {out}" if out else "\n--out keeps every row.")
     if len(unfinished := table[~table["finished"]]):
-        shared.note(
+        output.note(
             f"{len(unfinished):,} of {len(table):,} runs did not finish. "
             f"The first: {unfinished['status'].iloc[0]}"
         )
@@ -101,8 +99,7 @@ def command(
 
 def _settings(sources: list[str], scenario: "Scenario") -> dict[str, "Setting | str"]:
     from difffabric.dcqcn.presets import PRESETS
-    from difffabric.formats.settings import read_setting
-    from difffabric.formats.sweeps import read_settings
+    from difffabric.formats.settings import read_setting, read_settings
 
     settings: dict[str, Setting | str] = {}
     for source in sources:
@@ -130,7 +127,7 @@ def _show(table: "pd.DataFrame", varied: list[str], seeds: int) -> None:
     points[list(SCALARS)] = table[list(SCALARS)].to_numpy().reshape(len(points), seeds, -1).mean(1)
     cheapest = f"The {_BEST} cheapest of " if len(points) > _BEST else ""
     title = f"{cheapest}{len(points):,} point{'s' * (len(points) > 1)}"
-    shared.show_table(
+    output.show_table(
         points.sort_values("cost_us", kind="stable").head(_BEST),
         title + (f", means of {seeds:,} seeds" if seeds > 1 else ""),
     )

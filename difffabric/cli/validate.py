@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from difffabric.cli import cluster, shared
+from difffabric.cli import cluster, output, shared
 from difffabric.files import claim, write_csv
 
 if TYPE_CHECKING:
@@ -57,22 +57,22 @@ def command(
 
     paths = {name: out / f"{name}.csv" for name in _TABLES} if out else {}
     by_first(lambda: claim(paths.values(), force))
-    with shared.progress("Validating") as update:
+    with output.progress("Validating") as update:
         validation = validate(folder, modes=mode or MODES, progress=update if first else None)
     if not first:
         return
     for name, path in paths.items():
         write_csv(path, getattr(validation, name).assign(format_version=VERSION), force)
     if json:
-        shared.emit(
+        output.emit(
             {name: getattr(validation, name) for name in _TABLES} | {"written": [*paths.values()]}
         )
     else:
         _show(validation)
         if out:
-            shared.show(f"\nWrote {', '.join(path.name for path in paths.values())} in {out}")
+            output.show(f"\nWrote {', '.join(path.name for path in paths.values())} in {out}")
     for row in validation.settings.query("not finished").head(1).itertuples():
-        shared.note(
+        output.note(
             f"Some runs did not finish, and count as infinitely wrong; the first is {row.case} "
             f"under {row.setting}, in {row.mode} mode."
         )
@@ -86,13 +86,13 @@ def _show(validation: "Validation") -> None:
             | {short: _cell(name, case[name]) for name, (_, short) in _FIGURES.items() if short}
             for case in cases.to_dict("records")
         ]
-        shared.show_table(rows, f"Errors in {mode} mode (medians, but for p90, rank and >1.5x)")
+        output.show_table(rows, f"Errors in {mode} mode (medians, but for p90, rank and >1.5x)")
     modes = validation.overall.to_dict("records")
     rows = [
         {"figure": words} | {mode["mode"]: _cell(name, mode[name]) for mode in modes}
         for name, (words, _) in _FIGURES.items()
     ]
-    shared.show_table(rows, "Over all cases")
+    output.show_table(rows, "Over all cases")
 
 
 def _cell(name: str, value: Any) -> str:

@@ -18,7 +18,7 @@ def path(name: str) -> Path:
 
 def is_sync(name: str) -> bool:
     """Whether the example is for `difffabric sync`."""
-    return name.startswith("sync") or "sync" in tomllib.loads(_text(name))
+    return "sync" in tomllib.loads(_text(name))
 
 
 def _text(name: str) -> str:

@@ -8,10 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from difffabric.errors import InputError
-from difffabric.fabric.topology import MAX_NODES, Fabric, Kind
+from difffabric.fabric.topology import BUFFER_BYTES, MAX_LINKS, MAX_NODES, Fabric, Kind
 
-MAX_LINKS = 1_000_000
-BUFFER_BYTES = 32 * 2**20
 NVLINK_DELAY_US = 0.025
 FIBRE_US_PER_KM = 4.9
 

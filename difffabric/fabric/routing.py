@@ -12,7 +12,7 @@ from difffabric.fabric.topology import Fabric, Kind
 
 NO_PORT = -1
 FAR = 200  # hops; more than any route has
-_FIRST_SOURCE_PORT, _DESTINATION_PORT = 10_000, 100  # the UDP ports of HPCC's ns-3
+FIRST_SOURCE_PORT, DESTINATION_PORT = 10_000, 100  # the UDP ports of HPCC's ns-3
 _BLOCK = 2**22  # candidate next hops held at once
 
 Nodes = Int[np.ndarray, " flow"]
@@ -33,9 +33,9 @@ def address(node: Nodes) -> UInt32[np.ndarray, " flow"]:
 
 def ecmp_routes(fabric: Fabric, src: Nodes, dst: Nodes, flow: Nodes, seed: int = 0) -> Routes:
     """Routes by hash. `flow` tells a pair's flows apart, as their UDP source port does."""
-    source_port = (_FIRST_SOURCE_PORT + flow).astype(np.uint32)
-    there = source_port | np.uint32(_DESTINATION_PORT << 16)
-    back = source_port << np.uint32(16) | np.uint32(_DESTINATION_PORT)
+    source_port = (FIRST_SOURCE_PORT + flow).astype(np.uint32)
+    there = source_port | np.uint32(DESTINATION_PORT << 16)
+    back = source_port << np.uint32(16) | np.uint32(DESTINATION_PORT)
     return Routes(_walk(fabric, src, dst, there, seed), _walk(fabric, dst, src, back, seed))
 
 

@@ -12,6 +12,8 @@ from jaxtyping import Bool, Float, Int
 from difffabric.errors import InputError
 
 MAX_NODES = 65_536  # a node's id has 16 bits of its address
+MAX_LINKS = 1_000_000
+BUFFER_BYTES = 32 * 2**20
 
 
 class Kind(IntEnum):
@@ -37,7 +39,7 @@ class Fabric:
     ends: Int[np.ndarray, "link 2"]
     gbps: Float[np.ndarray, " link"]
     delay_us: Float[np.ndarray, " link"]
-    buffer_bytes: float = 32 * 2**20  # of each switch
+    buffer_bytes: float = BUFFER_BYTES  # of each switch
     schedule: tuple[CapacityChange, ...] = ()
 
     @classmethod
@@ -47,7 +49,7 @@ class Fabric:
         *,
         switches: Iterable[int] = (),
         nvswitches: Iterable[int] = (),
-        buffer_bytes: float = 32 * 2**20,
+        buffer_bytes: float = BUFFER_BYTES,
     ) -> Self:
         """A fabric from `(a, b, gbps, delay_us)` rows. Nodes that are no switch are hosts."""
         rows = np.array(list(links), dtype=float).reshape(-1, 4)
@@ -162,6 +164,10 @@ class Fabric:
     def uplinks(self) -> Int[np.ndarray, " link"]:
         """The links between two switches."""
         return np.flatnonzero((self.kind[self.ends] == Kind.SWITCH).all(axis=1))
+
+    @property
+    def has_parallel_links(self) -> bool:
+        return len(np.unique(np.sort(self.ends), axis=0)) < len(self.ends)
 
     def __repr__(self) -> str:
         hosts = len(self.hosts)

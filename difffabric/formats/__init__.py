@@ -1,5 +1,1 @@
-"""Files in and out: `load`, and one module for each format."""
-
-from difffabric.formats.loading import load
-
-__all__ = ["load"]
+"""Files in and out: a module for each format, and `loading`, which tells them apart."""

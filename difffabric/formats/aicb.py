@@ -5,15 +5,16 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from difffabric.errors import InputError, unknown
+from difffabric.errors import InputError, at, unknown, warn
 from difffabric.fabric.topology import Fabric
-from difffabric.files import PathLike, Row, at, number, read_rows, warn
-from difffabric.formats.ns3_rows import is_data, natural
+from difffabric.files import PathLike
+from difffabric.formats.rows import Row, is_data, read_rows
 from difffabric.traffic.collectives import COLLECTIVES
-from difffabric.traffic.condensed import PHASE_US, Workload
 from difffabric.traffic.exchanges import Exchange, Placement, communicators
 from difffabric.traffic.iteration import Recorder, Timeline
 from difffabric.traffic.patterns import Hosts, host_ids
+from difffabric.traffic.workload import PHASE_US, Workload
+from difffabric.units import natural, number
 
 _FIELDS = 12
 _GROUPS = {"": "tensor", "_EP": "expert", "_DP_EP": "expert data"}
@@ -87,7 +88,7 @@ def _departures(header: dict[str, int], gpus: int) -> list[str]:
 
 
 def _read(path: PathLike) -> tuple[dict[str, int], list[_Layer]]:
-    rows = read_rows(path)
+    rows = list(read_rows(path))
     place = next((i for i, row in enumerate(rows) if is_data(row)), None)
     with at(path):
         if not place or len(rows[place].fields) != 1:

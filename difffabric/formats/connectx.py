@@ -6,9 +6,10 @@ from shlex import quote
 
 from difffabric.dcqcn.knobs import KNOBS
 from difffabric.dcqcn.setting import Setting
-from difffabric.errors import InputError
-from difffabric.files import PathLike, at, number, read_text, warn
+from difffabric.errors import InputError, at, warn
+from difffabric.files import PathLike, read_text
 from difffabric.formats.grids import on_grid
+from difffabric.units import number
 
 LEGACY_OFF = (
     "The NIC dump shows ROCE_CC_LEGACY_DCQCN false: the card may run another algorithm, "

@@ -4,10 +4,10 @@ import re
 from enum import StrEnum
 from pathlib import Path
 
-from difffabric.errors import InputError
-from difffabric.files import Row, at, read_text, split
+from difffabric.errors import InputError, at
+from difffabric.files import read_text
 from difffabric.formats import connectx, nccl, ns3_config
-from difffabric.formats.ns3_rows import is_data
+from difffabric.formats.rows import Row, is_data, split
 
 _HEAD_CHARACTERS = 250_000
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from difffabric.dcqcn.knobs import KNOBS, THRESHOLDS
 from difffabric.dcqcn.setting import Setting
-from difffabric.errors import InputError, unknown
-from difffabric.files import warn
-from difffabric.formats import connectx, ns3_export, sonic, thresholds
+from difffabric.errors import InputError, unknown, warn
+from difffabric.formats import connectx, cumulus, ns3_export, sonic, thresholds
 from difffabric.scenario import Scenario
 
 _HEADER = "# difffabric export, format 1. Not tried on hardware: review before you run it."
@@ -103,21 +102,8 @@ def _sonic(scenario: Scenario, setting: Setting, _: tuple[str, ...], to: Target)
 
 
 def _cumulus(scenario: Scenario, setting: Setting, _: tuple[str, ...], to: Target) -> str:
-    """Ports at host speed take the default profile; the others need binding by name."""
-    profiles, lines = _switch_profiles(scenario, setting), []
-    for profile in profiles:
-        at_host_speed = profile.gbps == scenario.fabric.host_gbps and not profile.group
-        name = "default-global" if at_host_speed or len(profiles) == 1 else profile.name
-        low, high, percent = sonic.switch_values(profile)
-        settings = (f"min-threshold {low}", f"max-threshold {high}", f"probability {percent}")
-        command = f"nv set qos congestion-control {name} traffic-class {to.traffic_class}"
-        lines.append(f"# Ports of {profile.gbps:g} Gb/s" + (profile.group and f", {profile.group}"))
-        lines += [f"{command} {each}" for each in (*settings, "ecn enable")]
-        if name != "default-global":
-            lines.append(
-                f"# Bind them: nv set interface PORTS qos congestion-control profile {name}"
-            )
-    return _script(*lines, "nv config apply")
+    profiles = _switch_profiles(scenario, setting)
+    return _script(*cumulus.nvue_lines(profiles, scenario.fabric.host_gbps, to.traffic_class))
 
 
 _WRITERS: dict[str, tuple[str, Callable[[Scenario, Setting, tuple[str, ...], Target], str]]] = {

@@ -4,15 +4,15 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from difffabric.errors import InputError
-from difffabric.files import PathLike, at, read_rows
+from difffabric.errors import InputError, at
+from difffabric.fabric.routing import FIRST_SOURCE_PORT, address
+from difffabric.files import PathLike
 from difffabric.formats.ns3_flows import dports
-from difffabric.formats.ns3_rows import natural
+from difffabric.formats.rows import read_rows
 from difffabric.traffic.graph import Traffic
+from difffabric.units import natural
 
 COLUMNS = ("src", "dst", "sport", "dport", "bytes", "start_ns", "fct_ns", "standalone_ns")
-_FIRST_ADDRESS = 0x0B000001
-_FIRST_SPORT = 10_000  # each pair of hosts counts up from here
 
 
 def read_fct(path: PathLike) -> pd.DataFrame:
@@ -21,7 +21,7 @@ def read_fct(path: PathLike) -> pd.DataFrame:
     for line, fields in read_rows(path):
         with at(path, line):
             try:
-                src, dst = ((int(address, 16) >> 8) & 0xFFFF for address in fields[:2])
+                src, dst = ((int(each, 16) >> 8) & 0xFFFF for each in fields[:2])
                 rows.append(dict(zip(COLUMNS, (src, dst, *map(natural, fields[2:])), strict=True)))
             except ValueError:
                 raise InputError(f"a row is `sip dip {' '.join(COLUMNS[2:])}`") from None
@@ -33,16 +33,16 @@ def fct_text(
 ) -> str:
     """The finished messages that crossed a link, in order of finish, on the flow file's clock."""
     start, finish, ideal = np.array([start_us, finish_us, ideal_us], float)
-    done = np.isfinite(finish) & (traffic.src != traffic.dst)
+    done = np.isfinite(finish) & traffic.crosses
     flows = pd.DataFrame({"src": traffic.src, "dst": traffic.dst, "dport": dports(traffic)})
     flows = flows.assign(bytes=traffic.bytes, start=start, finish=finish, ideal=ideal)
     flows = flows[done].sort_values("start", kind="stable")
-    sport = (_FIRST_SPORT + flows.groupby(["src", "dst"]).cumcount()) % 2**16
+    sport = (FIRST_SOURCE_PORT + flows.groupby(["src", "dst"]).cumcount()) % 2**16
     flows = flows.assign(sport=sport).sort_values("finish", kind="stable")
     origin_ns = getattr(traffic, "origin_s", 0.0) * 1e9
     columns = (
-        _FIRST_ADDRESS + 256 * flows["src"],
-        _FIRST_ADDRESS + 256 * flows["dst"],
+        address(flows["src"].to_numpy()),
+        address(flows["dst"].to_numpy()),
         flows["sport"],
         flows["dport"],
         flows["bytes"],

@@ -2,7 +2,7 @@
 
 import math
 
-from difffabric.files import warn
+from difffabric.errors import warn
 
 
 def on_grid(name: str, value: float, low: float, high: float) -> int:

@@ -1,25 +1,20 @@
 """`load`: a scenario from whatever files a user has."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from difffabric import examples
 from difffabric.dcqcn.setting import Setting
-from difffabric.errors import InputError, unknown
-from difffabric.fabric.topology import Fabric
-from difffabric.files import PathLike, at, warn
-from difffabric.formats import nccl, settings
-from difffabric.formats.aicb import read_workload
+from difffabric.errors import InputError, at, unknown, warn
+from difffabric.files import PathLike
+from difffabric.formats import settings
 from difffabric.formats.detect import Format, detect
-from difffabric.formats.messages import read_messages
 from difffabric.formats.ns3_config import Config
-from difffabric.formats.ns3_flows import read_flows
 from difffabric.formats.ns3_topology import read_topology
 from difffabric.formats.scenario_file import read_scenario
+from difffabric.formats.traffic_file import read_traffic_file
 from difffabric.scenario import MAX_TIME_US, Scenario
-from difffabric.traffic.condensed import Workload, least_time_us
+from difffabric.traffic.workload import least_time_us
 
 _TRAFFIC = (Format.FLOWS, Format.MESSAGES, Format.WORKLOAD, Format.NCCL)
 _ADVICE = {
@@ -47,11 +42,11 @@ def load(
     path = _located(source)
     form = detect(path)
     if form is Format.SCENARIO:
-        scenario = _from_toml(path, topology, traffic)
+        scenario = read_scenario(path, topology, traffic)
     elif form is Format.CONFIG:
         scenario = _from_config(Config(path, as_dcqcn), topology, traffic)
     elif form is Format.TOPOLOGY and traffic and not topology:
-        scenario = _from_parts(path, traffic)
+        scenario = _from_parts(path, Path(traffic))
     elif form in _TRAFFIC and topology and not traffic:
         scenario = _from_parts(topology, path)
     else:
@@ -80,17 +75,6 @@ def _located(source: PathLike) -> Path:
     return path
 
 
-def _from_toml(path: Path, topology: PathLike | None, traffic: PathLike | None) -> Scenario:
-    if topology:
-        with at(path):
-            raise InputError("a scenario has its own fabric; set `topology` in its [fabric] table")
-    scenario = read_scenario(path)
-    if not traffic:
-        return scenario
-    with at(traffic):
-        return scenario.replace(**_traffic(Path(traffic), scenario.fabric, scenario.cautions))
-
-
 def _from_config(config: Config, topology: PathLike | None, traffic: PathLike | None) -> Scenario:
     with at(config.path):
         fabric = read_topology(topology or config.file("TOPOLOGY_FILE", "--topology"))
@@ -98,36 +82,12 @@ def _from_config(config: Config, topology: PathLike | None, traffic: PathLike | 
         setting = Setting.from_dict(config.knobs(fabric))
     for caution in config.cautions:
         warn(caution)
-    path = Path(traffic or config.file("FLOW_FILE", "--traffic"))
+    work = read_traffic_file(traffic or config.file("FLOW_FILE", "--traffic"), fabric)
     name = config.path.resolve().parent.name if config.path.stem == "config" else config.path.stem
-    with at(path):
-        traffic_fields = _traffic(path, fabric, config.cautions)
-        return Scenario(fabric, setting=setting, nic=config.nic(), name=name, **traffic_fields)
+    return Scenario(fabric, work, setting, config.nic(), name=name, cautions=config.cautions)
 
 
-def _from_parts(topology: PathLike, traffic: PathLike) -> Scenario:
-    fabric, path = read_topology(topology), Path(traffic)
-    nic = "connectx" if detect(path) is Format.NCCL else "hpcc-ns3"  # nccl-tests ran on real NICs
-    with at(path):
-        return Scenario(fabric, nic=nic, name=path.stem, **_traffic(path, fabric))
-
-
-def _traffic(path: Path, fabric: Fabric, cautions: Sequence[str] = ()) -> dict[str, Any]:
-    """A scenario's `traffic`, its `phases` where the file gives a short form, and `cautions`."""
-    load = _workload(path, fabric)
-    return {"traffic": load.traffic, "phases": load.phases, "cautions": (*cautions, *load.cautions)}
-
-
-def _workload(path: Path, fabric: Fabric) -> Workload:
-    form = detect(path)
-    if form is Format.WORKLOAD:
-        return read_workload(path, fabric)
-    if form is Format.MESSAGES:
-        return Workload(read_messages(path))
-    if form is Format.NCCL:
-        return Workload(nccl.read_nccl_traffic(path, fabric))
-    if form in (Format.FLOWS, Format.UNKNOWN):
-        return Workload(read_flows(path))
-    raise InputError(
-        f"this is {form}; traffic is flows, messages, an AICB workload or nccl-tests output"
-    )
+def _from_parts(topology: PathLike, traffic: Path) -> Scenario:
+    fabric = read_topology(topology)
+    nic = "connectx" if detect(traffic) is Format.NCCL else "hpcc-ns3"  # the tests ran on real NICs
+    return Scenario(fabric, read_traffic_file(traffic, fabric), nic=nic, name=traffic.stem)

@@ -7,19 +7,22 @@ from typing import TypeVar
 import numpy as np
 import pandas as pd
 
-from difffabric.errors import InputError
+from difffabric.errors import InputError, at
 from difffabric.fabric.topology import MAX_NODES
-from difffabric.files import PathLike, at, number, numbers, read_table
-from difffabric.formats import ns3_rows
+from difffabric.files import PathLike
+from difffabric.formats.csv_table import numbers, read_table
+from difffabric.formats.rows import data_rows
 from difffabric.scenario import MAX_TIME_US
 from difffabric.traffic.arrivals import Sizes
 from difffabric.traffic.compose import check_count
 from difffabric.traffic.graph import OWN_QUEUE_PAIR, Traffic
+from difffabric.units import number
 
 T = TypeVar("T")
 
 _REQUIRED = ("src", "dst", "bytes")
-_OPTIONAL = ("id", "start_us", "gap_us", "after", "queue_pair", "path", "ack_path")
+_LISTS = ("after", "path", "ack_path")
+_OPTIONAL = ("id", "start_us", "gap_us", "queue_pair", *_LISTS)
 _ALIASES = {
     "source": "src",
     "sender": "src",
@@ -33,7 +36,7 @@ _MAX_PATH = 64  # switches
 
 def read_messages(path: PathLike) -> Traffic:
     """A row for each message. `after` names others by `id`, or by row from 0 if there is none."""
-    table = read_table(path, _REQUIRED, _OPTIONAL, _ALIASES)
+    table = read_table(path, _REQUIRED, _OPTIONAL, _ALIASES, _LISTS)
     with at(path):
         if table.empty:
             raise InputError("the table has a header, but no messages")
@@ -77,9 +80,6 @@ def _ids(table: pd.DataFrame) -> list[str]:
     if (bad := ids.duplicated() | (ids == "")).any():
         with at(table.attrs["path"], table.index[int(bad.argmax())]):
             raise InputError(f"the id {ids[bad].iloc[0]!r} is empty or taken; give each its own")
-    if re.fullmatch(r"(grand )?totals?:?|sum:?", ids.iloc[-1], re.I):
-        with at(table.attrs["path"], table.index[-1]):
-            raise InputError("this looks like a row of totals; remove it, or give it another id")
     return ids.tolist()
 
 
@@ -102,13 +102,10 @@ def _lists(
         return ()
     read: dict[str, list[T]] = {}
     for line, cell in table[column].drop_duplicates().items():
-        with at(table.attrs["path"], line):  # type: ignore[arg-type]
-            try:
-                read[cell] = [item(each) for each in re.findall(r"[^\s,;|]+", cell)]
-                if len(read[cell]) > most:
-                    raise InputError(f"over the limit of {most} entries")
-            except InputError as error:
-                raise InputError(f"{column}: {error}") from None
+        with at(table.attrs["path"], line, column):
+            read[cell] = [item(each) for each in re.findall(r"[^\s,;|]+", cell)]
+            if len(read[cell]) > most:
+                raise InputError(f"over the limit of {most} entries")
     return [read[cell] for cell in table[column].tolist()]
 
 
@@ -121,7 +118,7 @@ def _switch(text: str) -> int:
 def read_sizes(path: PathLike) -> Sizes:
     """Rows of `bytes cumulative_percent`."""
     points = []
-    for row in ns3_rows.data_rows(path):
+    for row in data_rows(path):
         with at(path, row.line):
             if len(row.fields) != 2:
                 raise InputError("a row is a size in bytes and its cumulative percentage")

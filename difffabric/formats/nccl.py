@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from difffabric.errors import InputError
+from difffabric.errors import InputError, at, warn
 from difffabric.fabric.topology import Fabric
-from difffabric.files import PathLike, at, number, read_text, split, warn
+from difffabric.files import PathLike, read_text
+from difffabric.formats.rows import split
 from difffabric.traffic.collectives import COLLECTIVES
 from difffabric.traffic.compose import sequence
 from difffabric.traffic.graph import Traffic
 from difffabric.traffic.servers import Servers
+from difffabric.units import number
 
 _KINDS = {kind.replace("-", ""): kind for kind in COLLECTIVES}
 _PROGRAM = re.compile(r"\b([a-z_]+)_perf(?:_mpi)?\b", re.I)

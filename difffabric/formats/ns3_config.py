@@ -6,15 +6,16 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
 
-from difffabric import units
 from difffabric.dcqcn.knobs import KNOBS, THRESHOLDS
 from difffabric.dcqcn.profiles import Nic
 from difffabric.dcqcn.setting import Setting
-from difffabric.errors import InputError
+from difffabric.errors import InputError, at, warn
 from difffabric.fabric.topology import Fabric
-from difffabric.files import PathLike, Row, at, number, read_rows, warn
-from difffabric.formats import ns3_rows, thresholds
-from difffabric.formats.ns3_rows import natural, rate_gbps
+from difffabric.files import PathLike
+from difffabric.formats import ns3_units, thresholds
+from difffabric.formats.ns3_units import rate_gbps
+from difffabric.formats.rows import Row, read_rows
+from difffabric.units import natural, number, time_us
 
 T = TypeVar("T")
 
@@ -98,11 +99,10 @@ class Config:
 
     def value(self, key: str, parse: Callable[[str], T]) -> T:
         line, fields = self.rows[key]
-        with at(self.path, line):
-            try:
-                return parse(" ".join(fields))
-            except InputError as error:
-                raise InputError(f"{key}: {error if fields else 'no value'}") from None
+        with at(self.path, line, key):
+            if not fields:
+                raise InputError("no value")
+            return parse(" ".join(fields))
 
     def _other_algorithm(self, as_dcqcn: bool) -> tuple[str, ...]:
         if (mode := self.value("CC_MODE", natural)) == 1:
@@ -117,7 +117,7 @@ class Config:
         return (f"{selects}, but the config was read as DCQCN: set CC_MODE 1 to run the same.",)
 
     def _refuse_the_unmodelled(self) -> None:
-        self.value("ERROR_RATE_PER_LINK", ns3_rows.refuse_loss)
+        self.value("ERROR_RATE_PER_LINK", ns3_units.refuse_loss)
         for key in [key for key in _MODELLED if key in self.rows]:
             modelled, asked = _MODELLED[key]
             given = self.value(key, lambda text: number(text.partition(" ")[0]))
@@ -174,7 +174,7 @@ class Config:
             if knob.unit == "Mb/s":
                 value = round(rate_gbps(text) * 1000, 6)
             elif knob.unit == "us":
-                value = units.time_us(text, "us")
+                value = time_us(text, "us")
             else:
                 value = _flag(text) if knob.limits == (0, 1) else number(text)
             knob.check(value)
@@ -208,7 +208,7 @@ def _flag(text: str) -> bool:
 
 
 def _map(text: str) -> dict[float, float]:
-    count, *pairs = ns3_rows.with_units(text.split()) or [""]
+    count, *pairs = ns3_units.with_units(text.split()) or [""]
     if not 0 < 2 * natural(count) <= len(pairs):
         raise InputError(f"it counts {count} speeds, but has {len(pairs) // 2} `rate value` pairs")
     if len(pairs) > 2 * natural(count):

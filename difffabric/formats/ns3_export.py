@@ -1,12 +1,9 @@
 """A scenario and a setting as the input files of HPCC's ns-3 simulator."""
 
-import numpy as np
-
 from difffabric.dcqcn.knobs import KNOBS
 from difffabric.dcqcn.setting import Setting
-from difffabric.errors import InputError
+from difffabric.errors import InputError, warn
 from difffabric.fabric.topology import Kind
-from difffabric.files import warn
 from difffabric.formats import thresholds
 from difffabric.formats.grids import on_grid
 from difffabric.formats.ns3_config import KNOB_KEYS, MAP_KEYS, map_line
@@ -41,9 +38,7 @@ def _differences(scenario: Scenario) -> list[str]:
         "the topology has NVSwitches, so it is in SimAI's form, which HPCC's ns-3 cannot read": (
             (fabric.kind == Kind.NVSWITCH).any()
         ),
-        "ns-3 uses only the last of several links between two nodes": (
-            len(np.unique(np.sort(fabric.ends), axis=0)) < len(fabric.ends)
-        ),
+        "ns-3 uses only the last of several links between two nodes": fabric.has_parallel_links,
         "ns-3 cannot change a link's capacity during a run": bool(fabric.schedule),
         f"ns-3's NIC is the hpcc-ns3 profile, not this scenario's {nic.name}": nic.connectx,
     }

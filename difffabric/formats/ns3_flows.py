@@ -7,13 +7,14 @@ from itertools import chain
 import numpy as np
 from jaxtyping import Int
 
-from difffabric.errors import InputError
-from difffabric.files import PathLike, Row, at, number, warn
-from difffabric.formats import ns3_rows
-from difffabric.formats.ns3_rows import natural
+from difffabric.errors import InputError, at, warn
+from difffabric.fabric.routing import DESTINATION_PORT
+from difffabric.files import PathLike
+from difffabric.formats.rows import Row, counted, data_rows
 from difffabric.traffic.graph import MAX_MESSAGES, OWN_QUEUE_PAIR, Traffic
+from difffabric.units import natural, number
 
-_DPORT = "100"
+_DPORT = str(DESTINATION_PORT)
 _PRIORITY = 3
 _PLAIN = re.compile(r"(\d{1,15} ){5}\d{1,15}(\.\d+)?")
 _MAX_FLOW_BYTES = 2**32 - 1  # ns-3 reads a size into 32 bits
@@ -28,14 +29,14 @@ class Flows(Traffic):
 
 
 def read_flows(path: PathLike) -> Flows:
-    header = next(rows := ns3_rows.data_rows(path))
+    header = next(rows := data_rows(path))
     with at(path, header.line):
         if len(header.fields) != 1:
             raise InputError("a flow file starts with the number of flows, alone on its line")
         count = natural(header.fields[0])
         if not 0 < count <= MAX_MESSAGES:
             raise InputError(f"the file counts {count:,} flows; it needs 1 to {MAX_MESSAGES:,}")
-    first = next(rows := ns3_rows.counted(path, rows, count, "flows"))
+    first = next(rows := counted(path, rows, count, "flows"))
     table = np.fromiter((_flow(path, row, first) for row in chain([first], rows)), (float, 6))
     src, dst, priority, dport, size, start_s = table.T
     if len(np.unique(priority)) > 1:
@@ -62,13 +63,13 @@ def _flow(path: PathLike, row: Row, first: Row) -> tuple[float, ...]:
 
 def dports(traffic: Traffic) -> Int[np.ndarray, " message"]:
     given = getattr(traffic, "dport", None)
-    return np.full(len(traffic), int(_DPORT)) if given is None else given
+    return np.full(len(traffic), DESTINATION_PORT) if given is None else given
 
 
 def flow_order(traffic: Traffic) -> Int[np.ndarray, " flow"]:
     """The message on each row of `flows_text`: those that cross a link, by start time."""
     order = np.argsort(np.maximum(traffic.start_us, traffic.gap_us), kind="stable")
-    return order[((traffic.src != traffic.dst) & (traffic.bytes > 0))[order]]
+    return order[(traffic.crosses & (traffic.bytes > 0))[order]]
 
 
 def flows_text(traffic: Traffic) -> str:

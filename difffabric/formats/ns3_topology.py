@@ -5,24 +5,24 @@ from itertools import chain
 
 import numpy as np
 
-from difffabric.errors import InputError
-from difffabric.fabric.builders import MAX_LINKS
-from difffabric.fabric.topology import MAX_NODES, Fabric, Kind
-from difffabric.files import PathLike, Row, at
-from difffabric.formats import ns3_rows
-from difffabric.formats.ns3_rows import natural
+from difffabric.errors import InputError, at
+from difffabric.fabric.topology import MAX_LINKS, MAX_NODES, Fabric, Kind
+from difffabric.files import PathLike
+from difffabric.formats import ns3_units
+from difffabric.formats.rows import Row, counted, data_rows
+from difffabric.units import natural
 
 
 def read_topology(path: PathLike) -> Fabric:
-    header = next(rows := ns3_rows.data_rows(path))
+    header = next(rows := data_rows(path))
     with at(path, header.line):
         nodes, nvswitches, switches, links = _counts(header.fields)
     ids, rows = _switch_ids(path, rows, nvswitches + switches, nodes)
     kind = np.full(nodes, Kind.HOST, np.int8)
     kind[ids[:nvswitches]] = Kind.NVSWITCH
     kind[ids[nvswitches:]] = Kind.SWITCH
-    counted = ns3_rows.counted(path, rows, links, "links")
-    table = np.fromiter((_link(path, row, nodes) for row in counted), (float, 4))
+    rows = counted(path, rows, links, "links")
+    table = np.fromiter((_link(path, row, nodes) for row in rows), (float, 4))
     with at(path):
         return Fabric(kind, table[:, :2].astype(int), table[:, 2], table[:, 3])
 
@@ -70,13 +70,13 @@ def _node(text: str, nodes: int) -> int:
 
 
 def _link(path: PathLike, row: Row, nodes: int) -> tuple[int, int, float, float]:
-    fields = ns3_rows.with_units(row.fields)
+    fields = ns3_units.with_units(row.fields)
     with at(path, row.line):
         if len(fields) not in (4, 5):
             raise InputError("a link is `a b rate delay error_rate`, as in `0 9 100Gbps 1us 0`")
-        ns3_rows.refuse_loss(fields[4] if len(fields) == 5 else "0")
+        ns3_units.refuse_loss(fields[4] if len(fields) == 5 else "0")
         ends = _node(fields[0], nodes), _node(fields[1], nodes)
-        return *ends, ns3_rows.rate_gbps(fields[2]), ns3_rows.delay_us(fields[3])
+        return *ends, ns3_units.rate_gbps(fields[2]), ns3_units.delay_us(fields[3])
 
 
 def topology_text(fabric: Fabric) -> str:

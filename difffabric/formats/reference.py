@@ -8,10 +8,11 @@ import pandas as pd
 
 from difffabric.dcqcn.setting import Setting
 from difffabric.engine.results import SCALARS
-from difffabric.errors import InputError
-from difffabric.files import PathLike, at, numbers, read_table
+from difffabric.errors import InputError, at
+from difffabric.files import PathLike
+from difffabric.formats.csv_table import numbers, read_table
 from difffabric.formats.loading import load
-from difffabric.formats.sweeps import read_settings
+from difffabric.formats.settings import read_settings
 from difffabric.scenario import Scenario
 
 _PACKAGE = Path(__file__).parent.parent
@@ -64,7 +65,7 @@ def _is_case(folder: Path) -> bool:
 def _runs(path: Path, settings: dict[str, Setting]) -> pd.DataFrame:
     table = read_table(path, ("setting", "seed", *SCALARS))
     for line, name in table["setting"][~table["setting"].isin(settings)].items():
-        with at(path, line):  # type: ignore[arg-type]
+        with at(path, line):
             raise InputError(f"settings.csv has no setting {name!r}")
     if not len(table):
         with at(path):

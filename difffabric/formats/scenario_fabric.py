@@ -1,6 +1,8 @@
 """A scenario's `[fabric]` and `[nic]` tables."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -10,6 +12,7 @@ from difffabric.dcqcn.profiles import Nic
 from difffabric.errors import InputError
 from difffabric.fabric import builders
 from difffabric.fabric.topology import MAX_NODES, CapacityChange, Fabric
+from difffabric.files import PathLike
 from difffabric.formats.ns3_topology import read_topology
 from difffabric.formats.scenario_tables import (
     Count,
@@ -155,9 +158,12 @@ KINDS: dict[str, type[_Shape]] = {
 }
 
 
-def read_fabric(top: Section) -> Fabric:
-    """The `[fabric]` of a file, with its `[[fabric.change]]` tables."""
+def read_fabric(top: Section, topology: PathLike | None = None) -> Fabric:
+    """The `[fabric]` of a file, with its changes. A `topology` file replaces its shape."""
     section = top.table("fabric")
+    if topology:
+        kept = {k: v for k, v in section.values.items() if k in ("buffer", "nic", "change")}
+        section = replace(section, values=kept | {"topology": str(Path(topology).absolute())})
     fabric, changes = _shaped(section, "nic", "change"), []
     for change in section.tables("change"):
         with change.at():

@@ -11,6 +11,7 @@ from difffabric.formats import settings
 from difffabric.formats.scenario_fabric import read_fabric, read_nic
 from difffabric.formats.scenario_tables import Section, Table, Time, Whole, spelling
 from difffabric.formats.scenario_traffic import read_traffic
+from difffabric.formats.traffic_file import read_traffic_file
 from difffabric.scenario import Scenario
 
 
@@ -29,21 +30,19 @@ class _Sources(Table):
     file: str | tuple[str, ...] = ()
 
 
-def read_scenario(path: PathLike) -> Scenario:
+def read_scenario(
+    path: PathLike, topology: PathLike | None = None, traffic: PathLike | None = None
+) -> Scenario:
+    """`topology` and `traffic` are files that stand in for its tables."""
     top = Section.read(path)
     name = top.parse(_Top, ("fabric", "nic", "traffic", "setting", "run")).name
-    run, nic, fabric = top.table("run").parse(_Run), read_nic(top), read_fabric(top)
-    workload = read_traffic(top, fabric, ecmp_seed=run.ecmp_seed or 0)
+    run, nic, fabric = top.table("run").parse(_Run), read_nic(top), read_fabric(top, topology)
+    if traffic:
+        work = read_traffic_file(traffic, fabric)
+    else:
+        work = read_traffic(top, fabric, ecmp_seed=run.ecmp_seed or 0)
     with top.at():
-        scenario = Scenario(
-            fabric,
-            workload.traffic,
-            nic=nic,
-            name=name or _name(top.path),
-            phases=workload.phases,
-            cautions=workload.cautions,
-            **run.given(),
-        )
+        scenario = Scenario(fabric, work, nic=nic, name=name or _name(top.path), **run.given())
     return with_setting(top, scenario)
 
 

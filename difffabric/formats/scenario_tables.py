@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
@@ -12,9 +12,9 @@ import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from difffabric import units
-from difffabric.errors import InputError, unknown
+from difffabric.errors import InputError, at, unknown
 from difffabric.fabric.topology import MAX_NODES, Fabric
-from difffabric.files import PathLike, at, read_text, read_toml
+from difffabric.files import PathLike, read_text, read_toml
 from difffabric.scenario import MAX_TIME_US
 from difffabric.traffic.patterns import check_hosts
 
@@ -40,11 +40,7 @@ def spelling(text: Any, joiner: str = "-") -> Any:
 
 
 def _whole(value: Any) -> int:
-    if type(value) is int:
-        return value
-    if not (number := units.number(value)).is_integer():
-        raise InputError(f"{value!r} is no whole number")
-    return int(number)
+    return value if type(value) is int else int(units.number(value, whole=True))
 
 
 def _ids(value: Any) -> list[int]:
@@ -142,19 +138,12 @@ class Section:
                 raise InputError(f"this difffabric reads {VERSION}, not {version!r}; upgrade it")
         return top
 
-    @contextmanager
-    def at(self, *keys: str | int) -> Iterator[None]:
+    def at(self, *keys: str | int) -> AbstractContextManager[None]:
         """Names this table, or a key of it, in an `InputError` raised inside."""
         keys = self.keys + keys
         known = (keys[:n] for n in range(len(keys), 0, -1) if keys[:n] in self.lines)
         name = "".join(f"[{key + 1}]" if isinstance(key, int) else f".{key}" for key in keys)
-        with at(self.path, self.lines.get(next(known, ()))):
-            try:
-                yield
-            except InputError as error:
-                if name and not getattr(error, "placed", False):
-                    raise InputError(f"{name[1:]}: {error}") from None
-                raise
+        return at(self.path, self.lines.get(next(known, ())), name[1:])
 
     def table(self, key: str) -> Self:
         """The table under a key; an empty one if there is none."""

@@ -27,10 +27,10 @@ from difffabric.formats.scenario_tables import (
     hosts_on,
 )
 from difffabric.traffic import arrivals, collectives, compose, patterns, servers
-from difffabric.traffic.condensed import Workload
 from difffabric.traffic.exchanges import Order
 from difffabric.traffic.graph import Traffic
 from difffabric.traffic.training import TrainingJob
+from difffabric.traffic.workload import Workload
 
 Algorithm = Annotated[collectives.Algorithm, Word]
 

@@ -1,4 +1,4 @@
-"""Settings from a preset's name, our `setting.toml`, a device's dump or an ns-3 config."""
+"""Settings from a preset's name, our `setting.toml`, a dump, an ns-3 config or a table."""
 
 import os
 import re
@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import tomli_w
 
 from difffabric.dcqcn.knobs import KNOBS
 from difffabric.dcqcn.presets import PRESETS
 from difffabric.dcqcn.setting import Setting
-from difffabric.errors import InputError, unknown
-from difffabric.files import PathLike, at, read_text, read_toml, warn, write_text
+from difffabric.errors import InputError, at, unknown, warn
+from difffabric.files import PathLike, read_text, read_toml, write_text
 from difffabric.formats import connectx, ns3_config, sonic
+from difffabric.formats.csv_table import numbers, read_table
 from difffabric.scenario import Scenario
 
 VERSION = 1
@@ -45,8 +47,7 @@ def overlaid(scenario: Scenario, source: PathLike, reading: Reading) -> Scenario
         warn(caution)
     with at(source):
         setting = Setting.from_dict(scenario.setting.to_dict() | reading.values)
-        cautions = dict.fromkeys(scenario.cautions + reading.cautions)
-        return scenario.replace(setting=setting, cautions=tuple(cautions))
+        return scenario.replace(setting=setting, cautions=scenario.cautions + reading.cautions)
 
 
 def read_source(source: PathLike, scenario: Scenario) -> Reading:
@@ -89,6 +90,24 @@ def _read_ours(path: Path, scenario: Scenario) -> dict[str, Any]:
         return (
             {} if preset is None else Setting.preset(str(preset), scenario).to_dict()
         ) | document
+
+
+def read_settings(path: PathLike, scenario: Scenario) -> dict[str, Setting]:
+    """A setting a row, by its `setting` cell or its line. Empty cells keep the current value."""
+    table = read_table(path, (), ("setting", *KNOBS), aliases={"name": "setting"})
+    columns = {name: numbers(table, name, default=np.nan) for name in KNOBS if name in table}
+    if not (columns and len(table)):
+        with at(path):
+            raise InputError("the table needs a column for a knob, and a row for a setting")
+    current, settings = scenario.setting.to_dict(), {}
+    for row, line in enumerate(table.index):
+        name = (table["setting"].iloc[row] if "setting" in table else "") or f"line {line}"
+        given = {knob: cells[row] for knob, cells in columns.items() if not np.isnan(cells[row])}
+        with at(path, line):
+            if name in settings:
+                raise InputError(f"two settings are named {name!r}")
+            settings[name] = Setting.from_dict(current | given)
+    return settings
 
 
 def setting_text(setting: Setting) -> str:

@@ -6,12 +6,12 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from difffabric.errors import InputError
+from difffabric.errors import InputError, at, warn
 from difffabric.fabric.topology import Fabric
-from difffabric.files import PathLike, at, number, read_json, warn
+from difffabric.files import PathLike, read_json
 from difffabric.formats import thresholds
-from difffabric.formats.grids import on_grid
 from difffabric.formats.thresholds import Ecn, Profile
+from difffabric.units import number
 
 _COLOURS = ("green", "yellow", "red")  # some chips read only one of them
 _FIELDS = ("min_threshold", "max_threshold", "drop_probability")
@@ -103,19 +103,12 @@ def _ecn(name: str, db: ConfigDb) -> Ecn:
     return Ecn(low / 1000, high / 1000, percent / 100)
 
 
-def switch_values(profile: Profile) -> tuple[int, int, int]:
-    """Bytes, bytes and whole percent, as switches hold them."""
-    kmin_kb, kmax_kb, pmax = profile.ecn
-    low, high = (on_grid(profile.name, round(kb * 1000), 0, 2**32 - 1) for kb in (kmin_kb, kmax_kb))
-    return low, high, on_grid(f"{profile.name}'s probability in %", pmax * 100, 0, 100)
-
-
 def sonic_json(profiles: list[Profile], db: ConfigDb | None) -> str:
     """The profiles; and, given the switch's own tables, its lossless queues bound to them."""
     document: dict[str, Table] = defaultdict(dict)
     for profile in profiles:
         row = document["WRED_PROFILE"][profile.name] = {"ecn": "ecn_all"}
-        values = dict(zip(_FIELDS, switch_values(profile), strict=True))
+        values = dict(zip(_FIELDS, profile.held(), strict=True))
         for colour in _COLOURS:
             row[f"wred_{colour}_enable"] = "true"
             row |= {f"{colour}_{field}": str(value) for field, value in values.items()}

@@ -8,6 +8,7 @@ import numpy as np
 from difffabric.dcqcn.knobs import THRESHOLDS
 from difffabric.dcqcn.setting import Setting, speed_group
 from difffabric.fabric.topology import Fabric
+from difffabric.formats.grids import on_grid
 from difffabric.scenario import Scenario
 
 
@@ -33,6 +34,11 @@ class Profile(NamedTuple):
         group = self.group.replace("tier ", "T").replace(">", "to").replace("#", "n")
         speed = speed_group(self.gbps).replace(".", "p")
         return "_".join(filter(None, ["DIFFFABRIC", group, speed]))
+
+    def held(self) -> tuple[int, int, int]:
+        """Bytes, bytes and whole percent, as switches hold them."""
+        low, high = (on_grid(self.name, round(kb * 1000), 0, 2**32 - 1) for kb in self.ecn[:2])
+        return low, high, on_grid(f"{self.name}'s probability in %", self.ecn.pmax * 100, 0, 100)
 
 
 def marking_speeds(fabric: Fabric) -> list[float]:

@@ -146,5 +146,4 @@ def _port_names(run: Result) -> list[str]:
 
 
 def _crosses(run: Result) -> np.ndarray:
-    traffic = run._scenario().traffic
-    return traffic.src != traffic.dst
+    return run._scenario().traffic.crosses

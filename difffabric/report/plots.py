@@ -94,7 +94,7 @@ def _matrix(axes: Axes, scenario: Scenario) -> None:
     traffic, hosts = scenario.traffic, scenario.fabric.hosts
     span = (hosts[0] - 0.5, hosts[-1] + 0.5)
     cells = min(hosts[-1] - hosts[0] + 1, _MOST_CELLS)
-    sent_mb = traffic.bytes * (traffic.src != traffic.dst) / 1e6
+    sent_mb = traffic.bytes * traffic.crosses / 1e6
     mb, *_ = np.histogram2d(traffic.src, traffic.dst, cells, [span, span], weights=sent_mb)
     extent = (*span, *span[::-1])
     image = axes.imshow(mb, "Blues", vmin=0, extent=extent, interpolation="nearest")

@@ -66,7 +66,7 @@ def about_knob(name: str) -> dict[str, str]:
 
 def facts(scenario: Scenario) -> dict[str, str]:
     fabric, traffic, nic = scenario.fabric, scenario.traffic, scenario.nic
-    crosses, hosts = traffic.src != traffic.dst, len(fabric.hosts)
+    crosses, hosts = traffic.crosses, len(fabric.hosts)
     speeds = "/".join(f"{gbps:g}" for gbps in np.unique(fabric.gbps))
     kinds = ", ".join(dict.fromkeys(c.kind for c in traffic.collectives if c.kind != "iteration"))
     return {

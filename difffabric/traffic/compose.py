@@ -90,7 +90,7 @@ def striped(traffic: Traffic, queue_pairs: int) -> Traffic:
         raise InputError(f"a connection needs 1 queue pair or more, not {queue_pairs}")
     if queue_pairs == 1:
         return traffic
-    crosses = traffic.src != traffic.dst
+    crosses = traffic.crosses
     check_count(int(crosses.sum()) * queue_pairs, "the traffic", "use fewer queue pairs")
     stripes = np.where(crosses, queue_pairs, 1)
     whole = np.repeat(np.arange(len(traffic)), stripes)

@@ -6,11 +6,12 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 from scipy.sparse import block_diag, csr_array
 
 from difffabric.errors import InputError
+from difffabric.fabric.topology import Fabric
 
 MAX_MESSAGES = 20_000_000
 NONE = -1  # no gate, no collective, no given path
@@ -153,6 +154,20 @@ class Traffic:
         if gate == NONE:
             return np.zeros(0, dtype=int)
         return self.gates.indices[self.gates.indptr[gate] : self.gates.indptr[gate + 1]]
+
+    def check_hosts(self, fabric: Fabric) -> None:
+        for end in (self.src, self.dst):
+            strays = np.flatnonzero(~np.isin(end, fabric.hosts))
+            if len(strays):
+                raise InputError(
+                    f"message {self.name(strays[0])} names node {end[strays[0]]}, "
+                    f"which is none of the fabric's {len(fabric.hosts):,} hosts"
+                )
+
+    @property
+    def crosses(self) -> Bool[np.ndarray, " message"]:
+        """The messages that cross a link."""
+        return self.src != self.dst
 
     @property
     def has_dependencies(self) -> bool:

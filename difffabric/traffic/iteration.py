@@ -13,9 +13,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from difffabric.traffic.compose import NOTHING, Graph, Messages, pause
-from difffabric.traffic.condensed import Workload, condense, wire_us
+from difffabric.traffic.condensed import condense
 from difffabric.traffic.exchanges import Exchange, Placement
 from difffabric.traffic.graph import Collective, Traffic
+from difffabric.traffic.workload import Workload, wire_us
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class Recorder:
         if not exchange.bytes or self.placement.groups[exchange.communicator].shape[-1] == 1:
             return 0.0
         traffic = self._traffic(exchange, stage)
-        return float(traffic.gap_us.sum()) if (traffic.src == traffic.dst).all() else None
+        return None if traffic.crosses.any() else float(traffic.gap_us.sum())
 
 
 class Timeline:

@@ -19,7 +19,7 @@ def thinned(traffic: Traffic, fabric: Fabric, messages: int, ecmp_seed: int = 0)
     """About this many of the messages, on their routes, enlarged to each sender's whole load."""
     if traffic.has_dependencies or traffic.has_paths:
         raise InputError("only messages that wait for no others and name no path can be thinned")
-    sent = np.flatnonzero((traffic.src != traffic.dst) & (traffic.bytes > 0))
+    sent = np.flatnonzero(traffic.crosses & (traffic.bytes > 0))
     if len(sent) <= messages:
         return traffic
     src, dst, bytes = traffic.src[sent], traffic.dst[sent], traffic.bytes[sent]
@@ -37,7 +37,7 @@ def thinned(traffic: Traffic, fabric: Fabric, messages: int, ecmp_seed: int = 0)
         start_us=start_us[kept],
         queue_pair=queue_pair[kept],
     )
-    if len(np.unique(np.sort(fabric.ends), axis=0)) < len(fabric.ends):
+    if fabric.has_parallel_links:
         return sample  # a path cannot tell parallel links apart, but the same hash can
     later = ports[kept, 1:]
     return sample.replace(path=np.where(later == NO_PORT, NONE, fabric.port_node[later]))

@@ -12,10 +12,10 @@ import numpy as np
 from difffabric.errors import InputError, unknown
 from difffabric.fabric.topology import Fabric
 from difffabric.traffic.collectives import Algorithm, expert_shares
-from difffabric.traffic.condensed import PHASE_US, Workload
 from difffabric.traffic.exchanges import Exchange, Order, Placement, communicators
 from difffabric.traffic.iteration import Moment, Recorder, Timeline
 from difffabric.traffic.patterns import Hosts
+from difffabric.traffic.workload import PHASE_US, Workload
 
 VALUE_BYTES = 2  # of an activation or a parameter
 MAX_LAYER_PASSES = 200_000  # layers × micro-batches

@@ -1,35 +1,15 @@
-"""What a sweep is given in writing: tables of settings, and `NAME=VALUES`."""
+"""What `sweep` reads from `--grid NAME=VALUES` and `--sample NAME=LOW:HIGH`."""
 
 from collections.abc import Iterable
 
 import numpy as np
 
 from difffabric.dcqcn.knobs import KNOBS
-from difffabric.dcqcn.setting import Setting
 from difffabric.engine.sweep_axes import check_size
-from difffabric.errors import InputError
-from difffabric.files import PathLike, at, number, numbers, read_table
-from difffabric.scenario import Scenario
+from difffabric.errors import InputError, at
+from difffabric.units import number
 
 _GRID_FORMS = "NAME=1,2,5 or NAME=LOW:HIGH:COUNT, with :log for equal ratios"
-
-
-def read_settings(path: PathLike, scenario: Scenario) -> dict[str, Setting]:
-    """A setting a row, by its `setting` cell or its line. Empty cells keep the current value."""
-    table = read_table(path, (), ("setting", *KNOBS), aliases={"name": "setting"})
-    columns = {name: numbers(table, name, default=np.nan) for name in KNOBS if name in table}
-    if not (columns and len(table)):
-        with at(path):
-            raise InputError("the table needs a column for a knob, and a row for a setting")
-    current, settings = scenario.setting.to_dict(), {}
-    for row, line in enumerate(table.index):
-        name = (table["setting"].iloc[row] if "setting" in table else "") or f"line {line}"
-        given = {knob: cells[row] for knob, cells in columns.items() if not np.isnan(cells[row])}
-        with at(path, line):
-            if name in settings:
-                raise InputError(f"two settings are named {name!r}")
-            settings[name] = Setting.from_dict(current | given)
-    return settings
 
 
 def parse_grid(texts: Iterable[str]) -> dict[str, np.ndarray]:

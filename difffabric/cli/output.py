@@ -1,0 +1,141 @@
+"""What commands print: text, tables and JSON on stdout; notes and progress on stderr."""
+
+import json
+import math
+import re
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+import typer
+from rich.console import Console
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+LOG_EVERY_S = 10.0  # progress, where stderr is no terminal
+
+
+class Update(Protocol):
+    def __call__(self, done: float, description: str | None = None) -> None: ...
+
+
+def _console(stderr: bool = False) -> Console:
+    """Users' text stays text; a pipe gets whole lines, whatever the terminal's width."""
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 10_000
+    return console
+
+
+def _printable(text: Any) -> str:
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", str(text))
+
+
+def show(text: str = "") -> None:
+    _console().print(_printable(text), soft_wrap=True)
+
+
+def note(text: str) -> None:
+    print(_printable(text), file=sys.stderr)
+
+
+def show_table(
+    rows: "pd.DataFrame | Sequence[Mapping[str, Any]]", title: str | None = None
+) -> None:
+    from rich import box
+    from rich.table import Table
+
+    from difffabric.report.text import cell, columns_of, records_of
+
+    records = records_of(rows)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    columns = columns_of(records)
+    for column, side in columns.items():
+        table.add_column(_printable(column), justify=side, overflow="fold")
+    for record in records:
+        table.add_row(*(_printable(cell(record.get(column))) for column in columns))
+    show(f"\n{title}" if title else "")
+    with (console := _console()).capture() as captured:
+        console.print(table)
+    print(re.sub(r"(?m) +$", "", captured.get()), end="")
+
+
+def emit(document: Any) -> None:
+    print(json_text(document), end="")
+
+
+def json_text(document: Any) -> str:
+    """Strict JSON: a number that is not finite becomes null."""
+    return json.dumps(_plain(document), indent=2, allow_nan=False) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "columns"):
+        return _plain(value.to_dict("records"))
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    if hasattr(value, "to_dict"):
+        return _plain(value.to_dict())
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return str(value) if isinstance(value, Path) else value
+
+
+@contextmanager
+def progress(title: str) -> Iterator[Update]:
+    """A bar with the time left on stderr; in a log, a line now and then."""
+    from rich import progress as bars
+
+    console = _console(stderr=True)
+    if not console.is_interactive:
+        yield _logger(title)
+        return
+    columns = (
+        bars.SpinnerColumn(),
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeElapsedColumn(),
+        "left:",
+        bars.TimeRemainingColumn(),
+    )
+    with bars.Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, speed_estimate_period=120
+    ) as bar:
+        task = bar.add_task(title, total=1)
+
+        def update(done: float, description: str | None = None) -> None:
+            bar.update(task, completed=float(done), description=description)
+
+        yield update
+
+
+def _logger(title: str) -> Update:
+    logged = time.monotonic()
+    first: tuple[float, float] | None = None  # the pace counts from here, past the compilation
+
+    def update(done: float, description: str | None = None) -> None:
+        nonlocal first, logged, title
+        title, now = description or title, time.monotonic()
+        began, done_then = first = first or (now, done)
+        if now - max(logged, began) >= LOG_EVERY_S and done_then < done < 1:
+            logged, left_s = now, (now - began) * (1 - done) / (done - done_then)
+            left = timedelta(seconds=round(min(left_s, 1e9)))
+            note(f"{title}: {done:.0%}, about {left} left")
+
+    return update
+
+
+def fail_unless_finished(result: Any) -> None:
+    if not result.finished:
+        note(f"The run did not finish: {result.status}")
+        raise typer.Exit(1)

@@ -1,0 +1,65 @@
+"""Files with no header: a row of fields on each line, often a count first, and prose around."""
+
+import re
+from collections.abc import Iterator
+from itertools import chain
+from typing import NamedTuple
+
+from difffabric.errors import InputError, at, warn
+from difffabric.files import PathLike, read_text
+
+
+class Row(NamedTuple):
+    line: int
+    fields: list[str]
+
+
+def read_rows(path: PathLike) -> Iterator[Row]:
+    """Each line's fields, less blank lines and `#` comments. Lazy, since a file may be long."""
+    lines = enumerate(re.finditer("(?m)^.*", read_text(path)), start=1)
+    return (Row(line, fields) for line, match in lines if (fields := split(match[0])))
+
+
+def split(line: str) -> list[str]:
+    """Fields parted by blanks or semicolons, or by commas on a line that uses neither."""
+    if not re.search(r'[,;"#/]', line):
+        return line.split()
+    line = re.sub(r"(?:^|\s)(?:#|//).*", "", line).strip()
+    line = re.sub(r'^"([^"]*)"[,;]*$', r"\1", line)  # a sheet that holds each line in one cell
+    by_comma = not re.search(r"[;\t]|\d +\d", line.replace(", ", ","))
+    parting = r"\s;," if by_comma else r"\s;"
+    fields = re.findall(rf'"([^"]*)"|([^{parting}]+)', line)
+    return [field for quoted, bare in fields if (field := quoted.strip() or bare.strip(","))]
+
+
+def is_data(row: Row) -> bool:
+    first = row.fields[0]
+    return first.isdecimal() or bool(re.fullmatch(r"'?[+-]?\d[\d.,]*(e\+?\d+)?", first, re.I))
+
+
+def data_rows(path: PathLike) -> Iterator[Row]:
+    """A file's rows from the first that starts with a number."""
+    rows = read_rows(path)
+    if header := next(filter(is_data, rows), None):
+        return chain([header], rows)
+    with at(path):
+        raise InputError("the file holds no numbers")
+
+
+def counted(path: PathLike, rows: Iterator[Row], count: int, what: str) -> Iterator[Row]:
+    """The first `count` rows. The count rules, as it does in ns-3."""
+    found, prose = 0, None
+    for row in rows:
+        if not is_data(row):
+            prose = row
+            break
+        if (found := found + 1) <= count:
+            yield row
+    counts = f"the header counts {count:,} {what}, but there are {found:,}"
+    if found > count:
+        warn(f"{path}: {counts}; only the first {count:,} are read, as in ns-3")
+    elif found < count:
+        line = prose.line if prose and any(map(is_data, rows)) else None
+        with at(path, line):
+            where = " before this line, which is not one" if line else ""
+            raise InputError(f"{counts}{where}; correct the count or the rows")
