@@ -21,7 +21,10 @@ MAX_TIME_US = 3.6e9  # an hour
 
 @dataclass(frozen=True, eq=False, init=False)
 class Scenario:
-    """What is simulated. It never changes, so its arrays are built once; see `replace`."""
+    """What is simulated. It never changes, so its arrays are built once; see `replace`.
+
+    Several traffics or jobs run side by side, each on queue pairs of its own.
+    """
 
     fabric: Fabric
     traffic: Traffic
@@ -37,7 +40,7 @@ class Scenario:
     def __init__(
         self,
         fabric: Fabric,
-        traffic: Traffic | Workload | Sequence[Traffic],
+        traffic: Traffic | Workload | Sequence[Traffic | Workload],
         setting: Setting | str | None = None,
         nic: Nic | str = "connectx",
         *,
@@ -48,25 +51,23 @@ class Scenario:
         phases: Sequence[tuple[float, Traffic]] = (),
         cautions: Sequence[str] = (),
     ) -> None:
-        if isinstance(traffic, Workload):
-            phases, cautions = phases or traffic.phases, (*cautions, *traffic.cautions)
-            traffic = traffic.traffic
-        elif not isinstance(traffic, Traffic):
-            traffic = Traffic.merge(traffic)
+        work = _side_by_side(traffic, fabric)
         nic = nic if isinstance(nic, Nic) else Nic.named(nic)
-        if not isinstance(setting, Setting):
+        if isinstance(setting, str | None):
             setting = Setting.preset(setting or nic.preset, fabric)
+        if not isinstance(setting, Setting):
+            raise InputError("the setting must be a preset's name or a `Setting`: see `from_dict`")
         vars(self).update(
             fabric=fabric,
-            traffic=traffic,
+            traffic=work.traffic,
             setting=setting,
             nic=nic,
             name=name,
             ecmp_seed=ecmp_seed,
             step_us=step_us,
             limit_us=limit_us,
-            phases=tuple(phases),
-            cautions=tuple(dict.fromkeys(cautions)),
+            phases=tuple(phases or work.phases),
+            cautions=tuple(dict.fromkeys((*cautions, *work.cautions))),
         )
         self._check()
 
@@ -120,3 +121,10 @@ class Scenario:
 
     def __repr__(self) -> str:
         return f"Scenario({self.name!r}, {self.fabric}, {self.traffic}, nic={self.nic.name!r})"
+
+
+def _side_by_side(traffic: Any, fabric: Fabric) -> Workload:
+    parts = traffic if isinstance(traffic, Sequence) else [traffic]
+    if not (isinstance(fabric, Fabric) and all(isinstance(p, Traffic | Workload) for p in parts)):
+        raise InputError("a scenario takes a `Fabric`, then `Traffic` or a job's `.on(fabric)`")
+    return Workload.merge([p if isinstance(p, Workload) else Workload(p) for p in parts], fabric)

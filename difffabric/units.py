@@ -89,11 +89,26 @@ def count(text: Written) -> float:
 
 
 def share(text: Written) -> float:
-    """A fraction, from `0.3` or `30%`."""
+    """A fraction, from `0.3`, `30%` or `3/10`."""
+    if ratio := re.fullmatch(r"\s*(\d{1,9}) ?/ ?([1-9]\d{0,8})\s*", str(text)):
+        return int(ratio[1]) / int(ratio[2])
     amount, written = _split(text, "", "share", "30%")
     if written not in ("", "%"):
         raise InputError(f"{text!r} is no share: write it as 0.3 or '30%'")
     return _finite(text, amount / 100 if written else amount)
+
+
+def in_unit(text: Written, unit: str) -> float:
+    """A quantity in a knob's unit. A bare number is in that unit already."""
+    if unit == "us":
+        return time_us(text, "us")
+    if unit == "KB":
+        return size_bytes(text, "KB") / 1000
+    if unit == "Mb/s":
+        return round(gbps(text, "Mbps") * 1000, 6)
+    if unit == "%":
+        return number(str(text).removesuffix("%"))
+    return number(text) if unit else share(text)
 
 
 def number(text: Written, whole: bool = False, decimal: str | None = None) -> float:

@@ -251,6 +251,13 @@ def test_a_switchs_own_queues_are_bound_and_can_be_unbound(tmp_path):
     assert back["QUEUE"]["Ethernet0|3"] == {"wred_profile": "AZURE_LOSSLESS"}
 
 
+def test_a_profile_that_no_queue_of_the_switch_takes_is_a_warning(tmp_path):
+    slower = json.dumps(CONFIG_DB).replace('"100000"', '"25000"')
+    command = ("export", "incast", "--to", "sonic", "--current")
+    assert "DIFFFABRIC_100G; bind it" in run(*command, saved(tmp_path, slower, "db.json")).err
+    assert "bind it" not in run(*command, saved(tmp_path, json.dumps(CONFIG_DB), "db.json")).err
+
+
 def test_an_export_replaces_no_file_unasked(tmp_path):
     command = ("export", "incast", "--to", "sysfs", "--out", tmp_path)
     (tmp_path / "way-back-sysfs.sh").write_text("mine")

@@ -10,7 +10,7 @@ from format_support import ns3_folder
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from difffabric import InputError, Setting, examples, fabric, load, traffic
+from difffabric import InputError, Scenario, Setting, Traffic, examples, fabric, load, traffic
 from difffabric.dcqcn.profiles import Nic
 from difffabric.fabric import CapacityChange
 from difffabric.formats import scenario_fabric, scenario_traffic
@@ -221,7 +221,7 @@ def test_a_file_as_windows_saves_it_and_in_any_case_is_the_same(read, encoding):
         (f'{STAR}[[traffic]]\nkind = "incast"', "line 4: .*size: this key is needed"),
         (f'{STAR}[[traffic]]\nmessages = "gone.csv"', "gone.csv: no such file"),
         (f"{STAR}{INCAST}[setting]\nkmin = 5", "line 8: .*did you mean 'kmin_kb'"),
-        (f"{STAR}{INCAST}[setting]\npmax = 20", "setting: pmax"),
+        (f"{STAR}{INCAST}[setting]\npmax = 20", "line 8: setting.pmax: .*outside its range"),
         (f"{STAR}Hosts = 2\n{INCAST}", "'Hosts' is given twice"),
         (
             f"{STAR}[[fabric.change]]\nlinks = [[0, 1]]\nshare = 0\n{INCAST}",
@@ -314,3 +314,53 @@ def test_files_given_beside_a_scenario_stand_in_for_its_tables(tmp_path):
     assert load(path, traffic=flows).traffic.bytes.tolist() == [4e6, 3e6]
     built = load(path, topology=tmp_path / "topology.txt", traffic=flows).fabric
     assert (len(built.hosts), built.buffer_bytes) == (3, 8 * 2**20)
+
+
+KNOBS_WITH_UNITS = """[setting]
+kmax_kb = "1.5 MB"
+kmin_kb = { "100G" = "150 KiB" }
+increase_timer_us = "0.055 ms"
+hai_mbps = "1.2 Gb/s"
+pmax = "5%"
+g = "1/256"
+rpg_min_dec_fac = "75%"
+"""
+
+
+def test_a_knob_may_carry_a_unit_in_a_scenario_and_in_a_settings_file(read, tmp_path):
+    (tmp_path / "knobs.toml").write_text(KNOBS_WITH_UNITS)
+    plain = read(STAR + INCAST)
+    expected = plain.setting.replace(kmax_kb=1500, kmin_kb={"100G": 153.6}, increase_timer_us=55)
+    expected = expected.replace(hai_mbps=1200, pmax=0.05, g=1 / 256, rpg_min_dec_fac=75)
+    assert read(STAR + INCAST + KNOBS_WITH_UNITS).setting == expected
+    assert load("incast", setting=tmp_path / "knobs.toml").setting == expected
+    assert load("incast", setting=expected).setting == expected
+    with pytest.raises(InputError, match=r"line 8: setting.kmin_kb: '1 Mb' is in bits"):
+        read(STAR + INCAST + '[setting]\nkmin_kb = "1 Mb"\n')
+
+
+def test_a_list_in_python_runs_side_by_side_as_tables_do(read):
+    job = traffic.TrainingJob(layers=2, hidden=512, sequence=64).on(star := fabric.star(8))
+    built = Scenario(star, [traffic.incast(7, 0, 1e6), job])
+    table = '[[traffic]]\nkind = "training"\nlayers = 2\nhidden = 512\nsequence = 64\n'
+    written = read(STAR + INCAST + table)
+    assert built.traffic.queue_pair.tolist() == written.traffic.queue_pair.tolist()
+    assert [weight for weight, _ in built.phases] == [weight for weight, _ in written.phases] != []
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: traffic.incast(4, 0, "4 MB"), "bytes takes plain numbers"),
+        (lambda: fabric.star(8, gbps="100G"), "gbps takes a plain number"),
+        (lambda: fabric.star(8, gbps=100e9), "check its unit"),
+        (lambda: traffic.all_reduce(fabric.star(8), 1e6), "a count, or whole ids"),
+        (lambda: Traffic.of(1.5, 0, 1), "whole host ids"),
+        (lambda: Traffic.of([1, 2], [0, 0, 0], 1), "src 2, dst 3"),
+        (lambda: Scenario(traffic.incast(4, 0, 1), fabric.star(8)), "a `Fabric`, then"),
+        (lambda: Scenario(fabric.star(8), traffic.incast(4, 0, 1), {"pmax": 1}), "from_dict"),
+    ],
+)
+def test_a_slip_in_python_is_named(build, message):
+    with pytest.raises(InputError, match=message):
+        build()

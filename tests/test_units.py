@@ -32,6 +32,7 @@ def test_every_spelling_of_100_gigabits(text):
         (units.time_us, "2 S", 2_000_000),
         (units.count, "70B", 70e9),
         (units.share, "30 %", 0.3),
+        (units.share, "1/256", 0.00390625),
         (units.number, "1.234", 1.234),
         (units.number, "0,125", 0.125),
         (units.number, "1.234.567", 1_234_567),

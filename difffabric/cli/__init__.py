@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Sequence
+from inspect import getdoc
 from typing import Annotated, Any
 
 import typer
@@ -31,7 +32,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
 for module in (tune, simulate, sweep, export, verify, calibrate, validate, examples):
-    app.command(module.__name__.rpartition(".")[2])(module.command)
+    name, summary = (
+        module.__name__.rpartition(".")[2],
+        (getdoc(module.command) or "").partition("\n")[0],
+    )
+    app.command(name, short_help=summary)(module.command)  # else Typer cuts it short
 app.add_typer(sync.app, name="sync")
 
 

@@ -23,10 +23,16 @@ def command(
     way_back: Annotated[
         bool, typer.Option("--way-back", help="Print what restores the current setting instead.")
     ] = False,
-    device: Annotated[str, typer.Option(help="The NIC, for mlxconfig.")] = "mlx5_0",
-    port: Annotated[int, typer.Option(min=1, max=8, help="Its port, for mlxconfig.")] = 1,
-    interface: Annotated[str, typer.Option(help="The interface, for sysfs.")] = "eth0",
-    traffic_class: Annotated[int, typer.Option(min=0, max=7, help="RoCE's, for cumulus.")] = 3,
+    device: Annotated[str, typer.Option(metavar="NAME", help="The NIC, for mlxconfig.")] = "mlx5_0",
+    port: Annotated[
+        int, typer.Option(min=1, max=8, metavar="N", help="Its port, for mlxconfig.")
+    ] = 1,
+    interface: Annotated[
+        str, typer.Option(metavar="NAME", help="The interface, for sysfs.")
+    ] = "eth0",
+    traffic_class: Annotated[
+        int, typer.Option(min=0, max=7, metavar="N", help="RoCE's, for cumulus.")
+    ] = 3,
     topology: shared.TopologyOption = None,
     traffic: shared.TrafficOption = None,
     as_dcqcn: shared.AsDcqcn = False,
@@ -50,6 +56,11 @@ def command(
     if current and (assumed := [knob for knob in export.knobs if knob not in given]):
         warn(f"--current gives no {', '.join(assumed)}: the way back has the scenario's values")
     written = _write(export, out, force) if out else []
+    if "sonic.json" in export.files and not config_db:
+        output.note(
+            "Bind each profile in QUEUE to the lossless queues of its ports; "
+            "--current config_db.json does that for profiles by speed."
+        )
     if json:
         texts = {"text": export.text, "way_back": export.way_back_text, "files": export.files}
         output.emit({"format": to, "setting": chosen.setting, **texts, "written": written})
@@ -75,10 +86,5 @@ def _print(export: "Export", origin: str, written: list[Path]) -> None:
         typer.echo("\n# ".join([f"\n# The way back, to {origin}:", *commands]))
     elif not (written or name.endswith(".sh")):
         output.note(f"--way-back prints the way back, to {origin}; --out DIR writes every file.")
-    if name.endswith(".json") and '"QUEUE"' not in export.text:
-        output.note(
-            "Bind each profile in QUEUE to the lossless queues of its ports; "
-            "--current config_db.json does that for profiles by speed."
-        )
     if written:
         output.note(f"Wrote {', '.join(map(str, written))}")

@@ -37,10 +37,10 @@ CurrentOption = Annotated[
     list[str] | None,
     typer.Option("--current", metavar="PRESET_OR_FILE", help=f"What runs today. {_SETTINGS}"),
 ]
-TopologyOption = Annotated[Path | None, _file("--topology", "An ns-3 topology, for INPUT's own.")]
+TopologyOption = Annotated[Path | None, _file("--topology", "An ns-3 topology to use instead.")]
 TrafficOption = Annotated[
     Path | None,
-    _file("--traffic", "Flows, messages, an AICB workload or nccl-tests output, for INPUT's own."),
+    _file("--traffic", "Flows, messages, an AICB workload or nccl-tests output to use instead."),
 ]
 Evidence = Annotated[
     list[Path] | None,

@@ -18,7 +18,7 @@ def star(
     hosts: int, *, gbps: float = 100, delay_us: float = 1, buffer_bytes: float = BUFFER_BYTES
 ) -> Fabric:
     """Hosts on one switch."""
-    _check_positive(hosts=hosts)
+    _check_positive(hosts=hosts, gbps=gbps)
     plan = _Plan()
     ids = plan.nodes(Kind.HOST, hosts)
     plan.link(ids, plan.nodes(Kind.SWITCH, 1), gbps, delay_us)
@@ -67,7 +67,7 @@ def fat_tree(
     Oversubscription is at the edge, as more hosts on each leaf.
     """
     pods = k if pods is None else pods
-    _check_positive(k=k, pods=pods, oversubscription=oversubscription)
+    _check_positive(k=k, pods=pods, oversubscription=oversubscription, gbps=gbps)
     if k % 2:
         raise InputError(f"a fat-tree's switches need an even number of ports, not k = {k}")
     half = k // 2
@@ -215,6 +215,8 @@ def _whole(value: float, what: str) -> int:
 
 def _check_positive(**values: float | None) -> None:
     for name, value in values.items():
+        if isinstance(value, str):
+            raise InputError(f"{name} takes a plain number in Python, not the text {value!r}")
         if value is not None and not 0 < value < math.inf:
             raise InputError(f"{name} must be above 0, not {value}")
 

@@ -13,6 +13,7 @@ from difffabric.errors import InputError
 
 MAX_NODES = 65_536  # a node's id has 16 bits of its address
 MAX_LINKS = 1_000_000
+MAX_GBPS = 1_000_000
 BUFFER_BYTES = 32 * 2**20
 
 
@@ -70,7 +71,8 @@ class Fabric:
                 (self.ends < 0) | (self.ends >= self.nodes)
             ).any(axis=1),
             "joins a node to itself": self.ends[:, 0] == self.ends[:, 1],
-            "needs a speed above 0": ~(np.isfinite(self.gbps) & (self.gbps > 0)),
+            "needs a speed above 0": ~(self.gbps > 0),
+            f"is over the limit of {MAX_GBPS:,} Gb/s: check its unit": self.gbps > MAX_GBPS,
             "needs a delay of 0 or more": ~(np.isfinite(self.delay_us) & (self.delay_us >= 0)),
         }
         for fault, at in faults.items():

@@ -36,8 +36,8 @@ def load(
     """A scenario from a TOML file, a bundled example's name, or an HPCC or SimAI config.
 
     `topology` and `traffic` are files that supply or replace the source's own. `as_dcqcn` reads
-    a config that selects another algorithm. `setting` replaces the current setting: a preset, a
-    `setting.toml`, or dumps of a NIC and a switch.
+    a config that selects another algorithm. `setting` replaces the current setting: a `Setting`, a
+    preset, a `setting.toml`, or dumps of a NIC and a switch.
     """
     path = _located(source)
     form = detect(path)

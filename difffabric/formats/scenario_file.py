@@ -56,7 +56,10 @@ def with_setting(top: Section, scenario: Scenario) -> Scenario:
     with section.at("file"):
         files = [sources.file] if isinstance(sources.file, str) else sources.file
         scenario = settings.adopt(scenario, [section.file(name).absolute() for name in files])
-    knobs = section.without("preset", "file").values
+    knobs = {}
+    for name, written in section.without("preset", "file").values.items():
+        with section.at(name):
+            knobs[name] = settings.knob_value(name, written)
     if not knobs:
         return scenario
     with section.at():

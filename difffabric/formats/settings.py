@@ -17,9 +17,10 @@ from difffabric.files import PathLike, read_text, read_toml, write_text
 from difffabric.formats import connectx, ns3_config, sonic
 from difffabric.formats.csv_table import numbers, read_table
 from difffabric.scenario import Scenario
+from difffabric.units import in_unit
 
 VERSION = 1
-Sources = PathLike | Sequence[PathLike]
+Sources = Setting | PathLike | Sequence[PathLike]
 
 
 class Reading(NamedTuple):
@@ -37,6 +38,8 @@ def read_setting(sources: Sources | None, scenario: Scenario) -> Setting:
 
 def adopt(scenario: Scenario, sources: Sources | None) -> Scenario:
     """The scenario with the sources as its current setting, and with their cautions."""
+    if isinstance(sources, Setting):
+        return scenario.replace(setting=sources)
     for source in [sources] if isinstance(sources, str | os.PathLike) else sources or ():
         scenario = overlaid(scenario, source, read_source(source, scenario))
     return scenario
@@ -87,9 +90,11 @@ def _read_ours(path: Path, scenario: Scenario) -> dict[str, Any]:
         if not document:
             raise InputError("the file sets no knob")
         preset = document.pop("preset", None)
-        return (
-            {} if preset is None else Setting.preset(str(preset), scenario).to_dict()
-        ) | document
+        values = {} if preset is None else Setting.preset(str(preset), scenario).to_dict()
+    for name, written in document.items():
+        with at(path, key=name):
+            values[name] = knob_value(name, written)
+    return values
 
 
 def read_settings(path: PathLike, scenario: Scenario) -> dict[str, Setting]:
@@ -108,6 +113,18 @@ def read_settings(path: PathLike, scenario: Scenario) -> dict[str, Setting]:
                 raise InputError(f"two settings are named {name!r}")
             settings[name] = Setting.from_dict(current | given)
     return settings
+
+
+def knob_value(name: str, written: Any) -> Any:
+    """A knob's number, or its numbers by group. Text may carry a unit, as `"1.5 MB"` does."""
+    if name not in KNOBS:
+        raise unknown("knob", name, KNOBS)
+    if isinstance(written, dict):
+        return {group: knob_value(name, each) for group, each in written.items()}
+    value = in_unit(written, KNOBS[name].unit) if isinstance(written, str) else written
+    if isinstance(value, int | float):
+        KNOBS[name].check(value)
+    return value
 
 
 def setting_text(setting: Setting) -> str:

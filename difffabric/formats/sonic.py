@@ -116,6 +116,9 @@ def sonic_json(profiles: list[Profile], db: ConfigDb | None) -> str:
     for key, (_, gbps) in db.queues.items() if db else ():
         if gbps in by_gbps:
             document["QUEUE"][key] = {"wred_profile": by_gbps[gbps]}
+    bound = {row["wred_profile"] for row in document.get("QUEUE", {}).values()}
+    if db and (loose := [name for name in document["WRED_PROFILE"] if name not in bound]):
+        warn(f"config_db.json has no queue known to suit {', '.join(loose):.200}; bind it by hand")
     return json.dumps(document, indent=2) + "\n"
 
 

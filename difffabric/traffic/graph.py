@@ -73,7 +73,7 @@ class Traffic:
         ids: Sequence[str] | None = None,
     ) -> Self:
         """Messages from columns, which broadcast. `after` lists, for each, those it waits for."""
-        columns = np.broadcast_arrays(*map(np.atleast_1d, (src, dst, bytes, start_us, gap_us)))
+        columns = _columns(src=src, dst=dst, bytes=bytes, start_us=start_us, gap_us=gap_us)
         count = len(columns[0])
         gate, gates = _gates_of(after, count)
         return cls(
@@ -224,6 +224,19 @@ class Traffic:
     def __repr__(self) -> str:
         hosts = len(np.union1d(self.src, self.dst))
         return f"Traffic({len(self):,} messages, {self.bytes.sum() / 1e6:,.1f} MB, {hosts:,} hosts)"
+
+
+def _columns(**given: ArrayLike) -> Sequence[np.ndarray]:
+    columns = {name: np.atleast_1d(column) for name, column in given.items()}
+    for name, column in columns.items():
+        if column.dtype.kind in "US":
+            raise InputError(f"{name} takes plain numbers in Python, not text")
+        if name in ("src", "dst") and (column % 1).any():
+            raise InputError(f"{name} must hold whole host ids")
+    if len({len(column) for column in columns.values()} - {1}) > 1:
+        lengths = ", ".join(f"{name} {len(column):,}" for name, column in columns.items())
+        raise InputError(f"each column needs one entry, or one for every message: {lengths}")
+    return np.broadcast_arrays(*columns.values())
 
 
 def _gates_of(after: Iterable[Iterable[int]], count: int) -> tuple[np.ndarray, csr_array]:

@@ -23,10 +23,10 @@ def host_ids(hosts: Hosts, least: int = 1, what: str = "hosts") -> Int[np.ndarra
         ids = np.atleast_1d(hosts)
     except ValueError:
         raise InputError(f"groups of {what} must all be the same size") from None
+    if ids.size and (ids.dtype.kind not in "iu" or ids.min() < 0):
+        raise InputError(f"{what} must be a count, or whole ids from 0")
     if ids.shape[-1] < least or not ids.size:
         raise InputError(f"this traffic needs {least} or more {what}, not {ids.shape[-1]}")
-    if ids.dtype.kind not in "iu" or ids.min() < 0:
-        raise InputError(f"{what} must be a count, or whole ids from 0")
     ordered = np.sort(ids, axis=-1)
     twice = ordered[..., 1:][ordered[..., 1:] == ordered[..., :-1]]
     if twice.size:
