@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import difffabric
 from difffabric import InputError, Scenario, Setting, Traffic
 from difffabric.dcqcn.knobs import KNOBS, THRESHOLDS
+from difffabric.engine.model import per_port
 from difffabric.errors import InputWarning
 from difffabric.fabric.builders import leaf_spine
 from difffabric.formats.exports import Target, export
@@ -203,7 +204,7 @@ def test_what_a_nic_is_given_reads_back(tmp_path_factory, setting, to):
 @given(settings_on_the_grid())
 def test_what_a_switch_is_given_reads_back(tmp_path_factory, setting):
     def at_each_port(setting):
-        ports = difffabric.engine.model.per_port(SCENARIO, setting)
+        ports = per_port(SCENARIO, setting)
         scale = 1 if ports.by == "port" else [*FABRIC.port_gbps / 100, 1]
         return (ports.kmax_kb * scale)[:-1][FABRIC.marks].tolist()
 
