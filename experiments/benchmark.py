@@ -1,0 +1,168 @@
+"""Speed and scale, as tables.
+
+    python experiments/benchmark.py [--ns3 BINARY] [PART...]
+
+The parts are those of `PARTS`, by default all. Every measurement is a fresh process, held to its
+cores and with no compilation cache. It runs unchanged on an accelerator.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pandas as pd
+from scipy.stats import gmean
+
+import difffabric
+from difffabric.formats.ns3_export import ns3_files
+
+ROOT = Path(__file__).parent.parent
+# Seconds for one run under `hpcc`, measured with the reference on one core of a 2.6 GHz Xeon.
+NS3_S = {
+    "reference/incast-8": 0.47,
+    "reference/incast-32": 0.47,
+    "reference/staggered-4": 0.33,
+    "reference/all-to-all-16": 1.49,
+    "reference/rings-16": 1.26,
+    "reference/ps-8x2": 0.5,
+    "reference/pfc-victim": 0.88,
+    "reference/moe-400g": 1.11,
+    "reference/websearch-16": 0.78,
+    "reference/all-to-all-12-50g": 1.06,
+    "reference/three-tier-16": 1.0,
+    "reference-large/rings-128": 61,
+    "reference-large/all-to-all-64": 47,
+    "reference-large/permutation-256": 112,
+}
+SMALL = [case for case in NS3_S if "large" not in case]
+LARGE = [case for case in NS3_S if "large" in case]
+RATIOS = ("times_ns3", "times_recorded")
+
+
+def held_to(cores):
+    """What a child process calls first. Only Linux can hold a process to its cores."""
+    if hasattr(os, "sched_getaffinity"):
+        return lambda: os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    return None
+
+
+def measure(what, *arguments, cores=1):
+    command = [sys.executable, Path(__file__).with_name("benchmark_probes.py"), what, *arguments]
+    uncached = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    ended = subprocess.run(
+        command, env=uncached, preexec_fn=held_to(cores), stdout=subprocess.PIPE, check=True
+    )
+    return json.loads(ended.stdout)
+
+
+def seconds(command, repeats, **options):
+    def once():
+        began = time.perf_counter()
+        subprocess.run(command, check=True, capture_output=True, preexec_fn=held_to(1), **options)
+        return time.perf_counter() - began
+
+    return min(once() for _ in range(repeats))
+
+
+def ns3_seconds(binary, cases):
+    """Stock ns-3 runs no dependencies. Those cases take their recorded time, scaled as the rest."""
+    recorded, timed = pd.Series(NS3_S)[cases], {}
+    for case in cases if binary else ():
+        scenario = difffabric.load(ROOT / case / "scenario.toml")
+        if scenario.traffic.has_dependencies:
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            for name, text in ns3_files(scenario, scenario.setting).items():
+                Path(folder, name).write_text(text)
+            libraries = os.environ | {"LD_LIBRARY_PATH": str(binary.parent.parent)}
+            repeats = 3 if case in SMALL else 1
+            timed[case] = seconds([binary, "config.txt"], repeats, cwd=folder, env=libraries)
+    timed = pd.Series(timed, dtype=float).reindex(cases)
+    scale = gmean((timed / recorded).dropna()) if binary else 1
+    return pd.DataFrame({"ns3_s": timed.fillna(scale * recorded), "ns3_timed": timed.notna()})
+
+
+def with_ratios(table, ms):
+    """How many times as fast as ns-3 in this run, and as its recorded times."""
+    recorded_s = pd.Series(NS3_S)[table.index]
+    return table.assign(times_ns3=1000 * table["ns3_s"] / ms, times_recorded=1000 * recorded_s / ms)
+
+
+def each(what, cases, **options):
+    return pd.DataFrame([measure(what, ROOT / case, **options) for case in cases], cases)
+
+
+def show(title, table, *averaged):
+    print(f"\n## {title}\n{table.to_string(float_format='{:.4g}'.format)}")
+    for column in averaged:
+        print(f"geometric mean of {column}: {gmean(table[column]):.3g}", flush=True)
+
+
+def against_ns3(binary, cases):
+    table = ns3_seconds(binary, cases).join(each("one_run", cases))
+    return with_ratios(table, table["run_ms"])
+
+
+def small(binary):
+    show("One sampled run", against_ns3(binary, SMALL), *RATIOS)
+
+
+def large(binary):
+    show("One sampled run, large cases", against_ns3(binary, LARGE), *RATIOS)
+
+
+def sweep(binary):
+    one, two = (each("sweep", SMALL, cores=cores) for cores in (1, 2))
+    table = with_ratios(ns3_seconds(binary, SMALL).join(one), one["ms_a_setting"])
+    table["two_cores"] = one["ms_a_setting"] / two["ms_a_setting"]
+    show("A sweep of 256 random settings", table, *RATIOS, "two_cores")
+
+
+def gradient(_):
+    show("A gradient, in smooth runs", each("gradient", SMALL), "forward_runs")
+
+
+def memory(_):
+    rows = {f"{mb} MB": measure("gradient_memory", str(mb)) for mb in (2, 20, 200)}
+    show("A gradient's memory, as an incast's messages grow", pd.DataFrame(rows).T)
+
+
+def scale(_):
+    rows = {name: measure("whole", name, cores=2) for name in ("dense-1024", "all-to-all-256")}
+    show("Large examples on two cores", pd.DataFrame(rows).T)
+
+
+def growth(_):
+    table = pd.DataFrame([measure("grown", str(leaves)) for leaves in (16, 160)])
+    table.loc["ratio"] = table.iloc[1] / table.iloc[0]
+    show("Ten times the connections", table)
+
+
+def bound(_):
+    show("A step against its operations and bytes", each("step_bound", [SMALL[3], *LARGE]))
+
+
+def start(_):
+    help_s = seconds([sys.executable, "-m", "difffabric", "--help"], repeats=5)
+    print(f"\n## Start-up\ndifffabric --help: {help_s:.2f} s")
+
+
+PARTS = {
+    f.__name__: f for f in (small, large, sweep, gradient, memory, scale, growth, bound, start)
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--ns3", type=lambda path: Path(path).resolve(), help="HPCC's simulator")
+    given = parser.parse_args()
+    if strays := set(given.parts) - set(PARTS):
+        parser.error(f"no part {', '.join(strays)}; there are {', '.join(PARTS)}")
+    print(measure("platform"))
+    for part in given.parts or PARTS:
+        PARTS[part](given.ns3)
