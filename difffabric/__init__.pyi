@@ -10,6 +10,7 @@ from .dcqcn.setting import Setting as Setting
 from .engine.loop import run as run
 from .engine.model import build as build
 from .engine.model import connect as connect
+from .engine.model import per_port as per_port
 from .engine.results import Result as Result
 from .engine.simulate import simulate as simulate
 from .engine.state import Orders as Orders

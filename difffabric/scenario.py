@@ -128,3 +128,8 @@ def _side_by_side(traffic: Any, fabric: Fabric) -> Workload:
     if not (isinstance(fabric, Fabric) and all(isinstance(p, Traffic | Workload) for p in parts)):
         raise InputError("a scenario takes a `Fabric`, then `Traffic` or a job's `.on(fabric)`")
     return Workload.merge([p if isinstance(p, Workload) else Workload(p) for p in parts], fabric)
+
+
+def check_scenario(given: object) -> None:
+    if not isinstance(given, Scenario):
+        raise InputError(f"{given!r} is no Scenario; `load` reads one from a file or an example")

@@ -9,7 +9,7 @@ import small
 from compiles import compilations
 from small import BYTES_PER_US
 
-from difffabric import InputError, Scenario, Traffic, simulate
+from difffabric import InputError, Scenario, Traffic, build, simulate, sweep
 from difffabric.engine import batch
 from difffabric.fabric import CapacityChange, star
 
@@ -95,6 +95,10 @@ def test_the_window_caps_the_queue():
     result = simulate(scenario, scenario.setting.replace(window=1))
     assert 2 * product < 1000 * result.peak_queue_kb < 4 * 1.048 * product
     assert result.completion_us == pytest.approx(alone_us(8e6), rel=0.02)
+    assert "the window holds senders back" in result.idle_reason
+    assert (
+        "window" not in simulate(scenario.replace(setting="simai-window"), "pfc-only").idle_reason
+    )
 
 
 def test_dcqcn_shortens_the_queue_and_a_seed_repeats():
@@ -169,3 +173,17 @@ def test_a_recorded_series_adds_up_to_the_figures():
 def test_an_unknown_mode_is_refused():
     with pytest.raises(InputError, match="did you mean 'smooth'"):
         simulate(small.incast(), mode="smoth")
+
+
+@pytest.mark.parametrize("function", [simulate, sweep, build])
+def test_a_name_in_place_of_a_scenario_is_refused_with_the_remedy(function):
+    with pytest.raises(InputError, match="`load` reads one"):
+        function("incast")
+
+
+def test_a_dict_changes_the_current_setting():
+    scenario = small.incast(setting="dcqcn-2015")
+    changed = simulate(scenario, scenario.setting.replace(pmax=0.5)).cost_us
+    assert simulate(scenario, {"pmax": 0.5}).cost_us == changed != simulate(scenario).cost_us
+    with pytest.raises(InputError, match="give a Setting"):
+        simulate(scenario, 0.5)

@@ -31,9 +31,9 @@ def out_of_time(scenario: Scenario, at_us: float, unfinished: np.ndarray, stuck:
     )
 
 
-def never_marked(scenario: Scenario, peak_kb: np.ndarray) -> str:
+def never_marked(scenario: Scenario, peak_kb: np.ndarray, windowed: bool) -> str:
     peak = peak_kb[scenario.fabric.marks].max(initial=0)
-    window = ", as the window holds senders back" if scenario.setting.window > 0 else ""
+    window = ", as the window holds senders back" if windowed else ""
     if (scenario.traffic.src == scenario.traffic.dst).all():
         return "DCQCN never acted: no message crosses the network"
     if peak < 1:

@@ -41,7 +41,10 @@ def run(
     exact: bool = False,
     series: Series | None = None,
 ) -> Result:
-    """Pure, so it composes with `jit`, `vmap` and, under a smooth law, `grad`."""
+    """`simulate` for a built model, whose numbers may then be changed, batched or differentiated.
+
+    Pure, so it composes with `jit`, `vmap` and, under a smooth law, `grad`.
+    """
     paths, begun = begin(model, setting, seed, mode, series)
     body = partial(_chunk, exact)
     if begun.state.law.smooth:

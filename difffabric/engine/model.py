@@ -17,7 +17,7 @@ from difffabric.engine.schedule import Schedule
 from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS
 from difffabric.fabric.routing import NO_PORT, Routes, ecmp_routes, given_ports
 from difffabric.fabric.topology import Fabric
-from difffabric.scenario import MAX_TIME_US, Scenario
+from difffabric.scenario import MAX_TIME_US, Scenario, check_scenario
 from difffabric.traffic.graph import NONE, OWN_QUEUE_PAIR, Traffic
 
 _PATIENCE = 50  # a run gives up after this many times the work of its busiest port or longest chain
@@ -39,6 +39,7 @@ _built: WeakKeyDictionary[Scenario, dict[tuple[int, bool], Model]] = WeakKeyDict
 
 def build(scenario: Scenario, *, pool_scale: int = 1) -> Model:
     """The scenario's arrays. `pool_scale` widens the pool of slots for lone messages."""
+    check_scenario(scenario)
     models, key = _built.setdefault(scenario, {}), (pool_scale, jax.config.jax_enable_x64)
     if key not in models:
         models[key] = _build(scenario, pool_scale)

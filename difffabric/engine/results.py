@@ -51,6 +51,7 @@ class Result:
     elapsed_us: Scalar  # the completion, or where the run gave up
     sent_share: Scalar  # of all bytes; with `elapsed_us`, how near an unfinished run came
     steps: Int[Array, ""]
+    windowed: Bool[Array, ""]  # the setting had the window on
     start_us: PerMessage
     finish_us: PerMessage
     ideal_us: PerMessage  # its time alone on the fabric
@@ -93,7 +94,8 @@ class Result:
         """Why DCQCN never acted, if it never did."""
         if self.marked_packets > 0:
             return None
-        return explain.never_marked(self._scenario(), np.asarray(self.port_peak_kb))
+        peak_kb = np.asarray(self.port_peak_kb)
+        return explain.never_marked(self._scenario(), peak_kb, bool(self.windowed))
 
     def summary(self) -> dict[str, Any]:
         """The scalars, as Python numbers."""
@@ -192,6 +194,7 @@ def summarize(
         elapsed_us=elapsed_us,
         sent_share=sent_bytes / jnp.maximum(wire_bytes.sum(), 1),
         steps=state.steps,
+        windowed=state.control.window > 0,
         start_us=jnp.where(progress.start_us == NOT_YET, jnp.inf, start_us)[:-1],
         finish_us=jnp.where(progress.finish_us == NOT_YET, jnp.inf, finish_us)[:-1],
         ideal_us=ideal_us[:-1],

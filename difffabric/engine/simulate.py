@@ -1,14 +1,15 @@
 """`simulate`: one run of a scenario."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
+from difffabric.dcqcn.knobs import Knob
 from difffabric.dcqcn.law import RateLaw
 from difffabric.dcqcn.setting import Setting
 from difffabric.engine import loop
@@ -17,9 +18,10 @@ from difffabric.engine.network import Scalar
 from difffabric.engine.results import Outcome, Result
 from difffabric.engine.series import Series
 from difffabric.engine.state import law_of
-from difffabric.errors import unknown
-from difffabric.scenario import Scenario
+from difffabric.errors import InputError, unknown
+from difffabric.scenario import Scenario, check_scenario
 
+Given = Setting | str | Mapping[str, Any]  # a preset's name, or changes to the current setting
 Report = Callable[[float], None]
 _REPORT_EVERY_S = 0.25
 
@@ -30,7 +32,7 @@ _end = jax.jit(loop.end)
 
 def simulate(
     scenario: Scenario,
-    setting: Setting | str | None = None,
+    setting: Given | None = None,
     *,
     seed: ArrayLike = 0,
     mode: str | RateLaw = "sampled",
@@ -38,7 +40,7 @@ def simulate(
     record: bool = False,
     progress: Report | None = None,
 ) -> Result:
-    """Run the scenario under a setting or a preset; by default, its current one.
+    """Run the scenario under its current setting, or another, a preset or a dict of changes.
 
     `mode` is `"sampled"`, `"smooth"`, `"classic"` or a rate law of your own. The call composes
     with `jit`, `vmap` and, for all but `"sampled"`, `grad`. Through message dependencies the
@@ -47,7 +49,9 @@ def simulate(
     """
     if gradient not in ("stable", "exact"):
         raise unknown("gradient", gradient, ("stable", "exact"))
-    law, engine_setting = law_of(mode), per_port(scenario, setting_of(scenario, setting))
+    check_scenario(scenario)
+    law = law_of(mode)
+    engine_setting = per_port(scenario, setting_of(scenario, setting, law.knobs))
 
     def once(model: Model, series: Series | None, done: float) -> Result:
         if progress is None:
@@ -71,10 +75,15 @@ def simulate(
     return replace(result, scenario=scenario)
 
 
-def setting_of(scenario: Scenario, setting: Setting | str | None) -> Setting:
-    if isinstance(setting, str):
-        return Setting.preset(setting, scenario)
-    return scenario.setting if setting is None else setting
+def setting_of(scenario: Scenario, given: Given | None, knobs: Iterable[Knob] = ()) -> Setting:
+    """`knobs` are a rate law's own, which a dict may name too."""
+    if isinstance(given, str):
+        return Setting.preset(given, scenario)
+    if isinstance(given, Mapping):
+        return Setting.from_dict(scenario.setting.to_dict() | dict(given), knobs)
+    if not isinstance(given, Setting | None):
+        raise InputError(f"give a Setting, a preset's name or a dict of knobs, not {given!r}")
+    return scenario.setting if given is None else given
 
 
 def _is_crowded(result: Result) -> bool:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from difffabric.errors import InputError
-from difffabric.files import PathLike, at, claim, warn, write_bytes, write_csv
+from difffabric.errors import InputError, at, warn
+from difffabric.files import PathLike, claim, write_bytes, write_csv
 
 VERSION = 1
 SUFFIXES = (".csv", ".parquet")

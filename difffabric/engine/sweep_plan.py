@@ -17,14 +17,12 @@ from difffabric.dcqcn.law import RateLaw
 from difffabric.dcqcn.setting import Setting
 from difffabric.engine import sweep_axes
 from difffabric.engine.model import build
-from difffabric.engine.simulate import setting_of
+from difffabric.engine.simulate import Given, setting_of
 from difffabric.engine.sweep_axes import FABRIC_NUMBERS, Grid, Ranges, check_size, with_numbers
-from difffabric.errors import InputError
-from difffabric.files import warn
-from difffabric.scenario import Scenario
+from difffabric.errors import InputError, warn
+from difffabric.scenario import Scenario, check_scenario
 
-Base = Setting | str | Mapping[str, Any]  # a dict holds changes to the scenario's own setting
-Settings = Setting | str | Iterable[Base] | Mapping[str, Base] | None
+Settings = Setting | str | Iterable[Given] | Mapping[str, Given] | None
 
 
 class Run(NamedTuple):
@@ -55,6 +53,7 @@ class Plan:
         draws: int,
         draw_seed: int,
     ) -> Self:
+        check_scenario(scenario)
         axes = KNOBS | {knob.name: knob for knob in law.knobs} | FABRIC_NUMBERS
         bases, seed_list = _bases(scenario, law, settings), _seeds(seeds)
         on_grid = sweep_axes.grid_points(grid, axes)
@@ -155,7 +154,7 @@ def _bases(scenario: Scenario, law: RateLaw, settings: Settings) -> dict[Any, Se
     bases: dict[Any, Setting | str] = {}
     for name, base in named:
         if isinstance(base, Mapping):
-            base = Setting.from_dict(scenario.setting.to_dict() | dict(base), law.knobs)
+            base = setting_of(scenario, base, law.knobs)
         if not isinstance(base, Setting | str):
             raise InputError(
                 f"setting {name!r} must be a Setting, a preset's name or a dict of knobs, not "
