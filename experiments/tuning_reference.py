@@ -1,9 +1,10 @@
 """Default `tune` on each reference case: its time from a cold start, and its cost in ns-3.
 
-    python experiments/tuning_reference.py [--ns3 BINARY] [--out DIR] [CASE...]
+    python experiments/tuning_reference.py [--ns3 BINARY] [--out DIR] [--seed N] [CASE...]
 
-Stock ns-3 runs only the cases without dependencies; the others show the forecast alone. With
---out, tunings are kept in DIR, and those that are there already are not made again.
+Stock ns-3 runs only the cases without dependencies. On all of them the answer also meets
+`ns3-search` and the presets in sampled mode, which favours the answer: it was tuned there.
+With --out, each tuning is kept in DIR, and one that is there already is not made again.
 """
 
 import argparse
@@ -19,25 +20,26 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from difffabric import Setting
+from difffabric import Setting, sweep
 from difffabric.dcqcn.presets import PRESETS
 from difffabric.formats.ns3_run import run_ns3
 from difffabric.formats.reference import case_folders, read_case
 
-SEEDS = range(3)  # those of the reference
+NS3_SEEDS, MODEL_SEEDS = 3, 8  # the first as in the reference
 
 
-def tuned(folder, out):
+def tuned(folder, seed):
     """The command as a user runs it, with nothing compiled beforehand."""
-    kept = out / f"{folder.name}.json"
-    if not kept.exists():
-        command = [sys.executable, "-m", "difffabric", "tune", folder / "scenario.toml", "--json"]
-        environment = os.environ | {"XDG_CACHE_HOME": str(out / "cache")}
+    arguments = ["tune", folder / "scenario.toml", "--seed", str(seed), "--json"]
+    with tempfile.TemporaryDirectory() as cache:
         began = time.perf_counter()
-        done = subprocess.run(command, env=environment, capture_output=True, check=True)
-        summary = json.loads(done.stdout) | {"wall_s": time.perf_counter() - began}
-        kept.write_text(json.dumps(summary))
-    return json.loads(kept.read_text())
+        done = subprocess.run(
+            [sys.executable, "-m", "difffabric", *arguments],
+            env=os.environ | {"JAX_COMPILATION_CACHE_DIR": cache},
+            capture_output=True,
+            check=True,
+        )
+        return json.loads(done.stdout), time.perf_counter() - began
 
 
 def in_ns3(scenario, setting, binary, expected_us):
@@ -46,47 +48,63 @@ def in_ns3(scenario, setting, binary, expected_us):
             return run_ns3(scenario, setting, binary, Path(folder), expected_us, seed=seed)
 
     with ThreadPoolExecutor(2) as pool:
-        runs = pd.DataFrame(each.summary() for each in pool.map(run, SEEDS))
+        runs = pd.DataFrame(each.summary() for each in pool.map(run, range(NS3_SEEDS)))
     return runs[["cost_us", "completion_us"]].mean(skipna=False)
 
 
-def row(folder, binary, out):
-    case, summary = read_case(folder), tuned(folder, out)
-    known = case.runs.groupby("setting").mean()
-    after = {each["figure"]: each["after"] for each in summary["figures"]}
+def measured(case, folder, binary, seed):
+    summary, wall_s = tuned(folder, seed)
     stages = {each["setting"]: each["cost_us"] for each in summary["rivals"]}
     figures = {
-        "case": case.name,
-        "wall_s": summary["wall_s"],
+        "setting": summary["setting"],
+        "wall_s": wall_s,
+        "knobs": len(summary["changes"]),
         "best start": stages["best start"],
         "descent": stages["after descent"],
-        "forecast": after["cost_us"],
-        "ns3-search": known["cost_us"]["ns3-search"],
     }
     if binary and not case.scenario.traffic.has_dependencies:
         setting = Setting.from_dict(summary["setting"])
-        true = in_ns3(case.scenario, setting, binary, after["completion_us"])
-        figures |= {
-            "ns-3": true["cost_us"],
-            "over ns3-search": true["cost_us"] / figures["ns3-search"],
-            "over best preset": true["cost_us"] / known["cost_us"].reindex(PRESETS).min(),
-            "completion over hpcc": true["completion_us"] / known["completion_us"]["hpcc"],
-        }
+        true = in_ns3(case.scenario, setting, binary, summary["after"][0]["completion_us"])
+        today_us = case.runs.query("setting == 'hpcc'")["completion_us"].mean()
+        figures |= {"ns-3": true["cost_us"], "ns-3: completion": true["completion_us"] / today_us}
     return figures
+
+
+def ratios(where, cost_us, rivals_us):
+    """A window is no knob of a ConnectX, so the preset that has one stands apart."""
+    presets_us = rivals_us.reindex(list(PRESETS)).drop("simai-window")
+    return {
+        f"{where}: search": cost_us / rivals_us["ns3-search"],
+        f"{where}: preset": cost_us / presets_us.min(),
+        f"{where}: window": cost_us / rivals_us["simai-window"],
+    }
+
+
+def row(folder, binary, seed, out):
+    case = read_case(folder)
+    if not (kept := out / f"{case.name}-{seed}.json").exists():
+        kept.write_text(json.dumps(measured(case, folder, binary, seed)))
+    figures = {"case": case.name} | json.loads(kept.read_text())
+    settings = {k: v for k, v in case.settings.items() if k in (*PRESETS, "ns3-search")}
+    settings["tuned"] = Setting.from_dict(figures.pop("setting"))
+    runs = sweep(case.scenario, settings, seeds=MODEL_SEEDS)
+    model_us, true_us = (each.groupby("setting")["cost_us"].mean() for each in (runs, case.runs))
+    figures |= {"forecast": model_us["tuned"]} | ratios("model", model_us["tuned"], model_us)
+    return figures | ratios("ns-3", figures.get("ns-3", np.nan), true_us)
 
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("cases", nargs="*")
 parser.add_argument("--ns3")
 parser.add_argument("--out", type=Path)
+parser.add_argument("--seed", type=int, default=0)
 arguments = parser.parse_args()
 folders = [each for name in arguments.cases or [None] for each in case_folders(name)]
 with tempfile.TemporaryDirectory() as scratch:
     out = arguments.out or Path(scratch)
     out.mkdir(exist_ok=True)
-    table = pd.DataFrame(row(folder, arguments.ns3, out) for folder in folders).set_index("case")
-print(table.round(3).to_string())
-if "ns-3" in table:
-    ratios = table["over ns3-search"].dropna()
-    mean = np.exp(np.log(ratios).mean())
-    print(f"over ns3-search: geometric mean {mean:.3f}, worst {ratios.max():.3f}")
+    table = pd.DataFrame(row(each, arguments.ns3, arguments.seed, out) for each in folders)
+print(table.set_index("case").round(3).to_string())
+for column in table.filter(like="search"):
+    mean = np.exp(np.log(table[column]).mean())
+    print(f"{column}: geometric mean {mean:.3f}, worst {table[column].max():.3f}")

@@ -18,7 +18,7 @@ from difffabric.fabric.topology import CapacityChange
 from difffabric.formats.settings import read_setting
 from difffabric.report.tuning import plot_front, tables
 from difffabric.tuning import Condition, front, retune
-from difffabric.tuning.descent import Descent
+from difffabric.tuning.descent import Descent, pulls
 from difffabric.tuning.heuristics import BASELINES
 from difffabric.tuning.judge import Judge
 from difffabric.tuning.objectives import Objective
@@ -68,6 +68,25 @@ def test_the_verdict_sets_it_beside_the_presets_and_the_bound(tuned):
     assert json.dumps(tuned.to_dict())
 
 
+def test_knobs_that_make_no_difference_are_left_as_they_were():
+    short = incast(4e5)  # it ends before a rate could rise
+    knobs = ["kmin_kb", "kmax_kb", "pmax", "ai_mbps", "hai_mbps"]
+    options = {"objective": "peak_queue_kb", "limits": {"completion_us": None}, "conditions": []}
+    found = tune(short, knobs=knobs, **options, **QUICK)
+    assert found.history["hai_mbps"].nunique() > 10
+    assert {"kmax_kb"} <= set(found.changes["knob"]) <= {"kmin_kb", "kmax_kb", "pmax"}
+    bounded = tune(short, knobs=knobs, bounds={"ai_mbps": (50, 90)}, **options, **QUICK)
+    assert bounded.setting.ai_mbps == 50  # as near as the bounds allow
+
+
+def test_the_gradient_pulls_on_the_knob_that_matters():
+    space = Space.of([incast()], knobs=["increase_timer_us", "hai_mbps"])
+    sooner = incast().setting.replace(increase_timer_us=50, hai_mbps=400)
+    assert mean("cost_us", incast(), sooner) < 0.8 * mean("cost_us", incast(), None)
+    pull = pulls(Judge([incast()], None, Objective.of(), []), space, sooner, points=20)
+    assert pull["increase_timer_us"] > 0.9
+
+
 def test_a_seed_gives_one_answer_and_a_second_tuning_compiles_no_run(tuned):
     with compilations() as seen:
         again = tune(incast(), effort=0.2)
@@ -113,7 +132,8 @@ def test_it_never_advises_slower_unless_asked():
     kept = tune(flat_out, objective="queue_delay_us", **QUICK)
     lifted = tune(flat_out, objective="queue_delay_us", limits={"completion_us": None}, **QUICK)
     assert mean("completion_us", flat_out, kept.setting) < 1.01 * fastest_us
-    assert mean("completion_us", flat_out, lifted.setting) > 1.02 * fastest_us
+    assert mean("completion_us", flat_out, lifted.setting) > 1.1 * fastest_us
+    assert any("worsens" in each and "completion time" in each for each in lifted.reasons)
 
 
 def test_an_objective_can_be_a_function_of_the_result():
@@ -144,6 +164,16 @@ def test_phases_are_tuned_on_and_the_whole_traffic_confirms():
     assert found.figures["before"][1] == pytest.approx(weighted, rel=0.08)
     assert found.before[0].completion_us > found.after[0].completion_us > 4 * 8000 * 0.083
     assert "Mind the firmware." in found.cautions
+
+
+def test_the_gradient_is_taken_on_the_phase_that_marks_though_another_is_heavier():
+    phases = [(100.0, incast(5e4).traffic), (1.0, incast().traffic)]  # the first only queues
+    judge = Judge([incast().replace(phases=phases)], None, Objective.of(), [])
+    judge.size_up()
+    weights = judge.objective.weights[None, None]
+    (((part, slope),),) = judge.slopes([incast().setting], weights, *judge.draws(1))
+    assert part.weight == 1
+    assert slope.kmin_kb != 0
 
 
 def test_retuning_says_whether_a_change_is_worth_making(tuned):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from difffabric import units
-from difffabric.cli import cluster, shared
+from difffabric.cli import cluster, output, shared
 from difffabric.cli import tune_options as options
 from difffabric.cli.calibrate import with_evidence
 from difffabric.files import claim, write_bytes, write_csv, write_text
@@ -25,6 +25,7 @@ VERSION = 1  # of summary.json, and of the tables beside it
 INTERRUPTED = 130
 _FILES = ("setting.toml", "summary.json", "history.csv", "report.html")
 _FRONT_FILES = ("front.csv", "front.png")
+_COMPILING = ("compiling", "start")  # stages whose pace says nothing of the time left
 _SO_FAR = "best-so-far.toml"
 
 
@@ -109,10 +110,10 @@ def command(
         if out and first:
             write_setting(out / _SO_FAR, setting, force=True)
 
-    with _ended_like_ctrl_c(), shared.progress("Tuning") as update:
+    with _ended_like_ctrl_c(), output.progress("Tuning: compiling") as update:
 
         def report(done: float, stage: str) -> None:
-            if first:
+            if first and stage not in _COMPILING:
                 update(done, f"Tuning: {stage}")
 
         search = tuning.retune if retune else tuning.tune
@@ -124,7 +125,7 @@ def command(
         _show(tuned)
     table = None
     if front and not tuned.interrupted:
-        with shared.progress("The front") as update:
+        with output.progress("The front") as update:
             table = tuning.front(scenarios[0], **space, also={"tuned": tuned.best}, progress=update)
     if first:
         _finish(tuned, table, seed, out, force, json)
@@ -148,15 +149,15 @@ def _show(tuned: "Tuned") -> None:
     from difffabric.report.tuning import tables
 
     for scenario in tuned.scenarios:
-        shared.show(scenario.name)
+        output.show(scenario.name)
         for key, text in facts(scenario).items():
-            shared.show(f"  {key:<8} {text}")
+            output.show(f"  {key:<8} {text}")
     for title, table in reversed(tables(tuned).items()):  # the answer ends up nearest the prompt
-        shared.show_table(table.drop(columns="meaning", errors="ignore"), title)
-    shared.show(f"\n{tuned.verdict}")
+        output.show_table(table.drop(columns="meaning", errors="ignore"), title)
+    output.show(f"\n{tuned.verdict}")
     for line in (*tuned.reasons, *tuned.cautions):
-        shared.show(f"- {line}")
-    shared.show(
+        output.show(f"- {line}")
+    output.show(
         f"\n{tuned.runs:,} runs and {tuned.gradients:,} gradients in {tuned.seconds:.0f} s."
     )
 
@@ -177,16 +178,16 @@ def _finish(
         summary["front"] = best = front[front["on_front"]].drop(columns="on_front")
         if not json:
             columns = ["queue_delay_us", "completion_us", "paused_us", "cost_us", "name"]
-            shared.show_table(best[columns], "The front")
+            output.show_table(best[columns], "The front")
     written = _write(out, tuned, front, summary, force) if out else []
     if json:
-        shared.emit(summary | {"written": written})
+        output.emit(summary | {"written": written})
     elif out:
-        shared.show(f"Wrote {', '.join(each.name for each in written)} in {out}")
+        output.show(f"Wrote {', '.join(each.name for each in written)} in {out}")
     elif not tuned.keep:
-        shared.show("--out DIR writes the setting, and a report with the commands that apply it.")
+        output.show("--out DIR writes the setting, and a report with the commands that apply it.")
     for result in tuned.after:
-        shared.fail_unless_finished(result)
+        output.fail_unless_finished(result)
     if tuned.interrupted:
         raise typer.Exit(INTERRUPTED)
 
@@ -198,7 +199,7 @@ def _write(
     from difffabric.report.page import tuning_page
     from difffabric.report.tuning import plot_front
 
-    write_text(out / "summary.json", shared.json_text(summary), force)
+    write_text(out / "summary.json", output.json_text(summary), force)
     write_csv(out / "history.csv", tuned.history, force)
     write_text(out / "report.html", tuning_page(tuned), force)
     if front is not None:

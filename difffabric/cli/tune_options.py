@@ -115,10 +115,8 @@ def conditions(texts: Texts) -> "list[Condition] | None":
 
 def _quantity(key: str, text: str) -> float:
     """In the unit that the key ends with, unless the text has its own."""
-    if key.endswith("_us"):
-        return units.time_us(text, "us")
-    if key.endswith("_kb"):
-        return units.size_bytes(text, "KB") / 1000
-    if key.endswith(("_mbps", "_gbps")):
-        return units.gbps(text, key[-4].upper() + "bps") * (1000 if key[-4] == "m" else 1)
+    if key.endswith("_gbps"):
+        return units.gbps(text, "Gbps")
+    if unit := {"us": "us", "kb": "KB", "mbps": "Mb/s"}.get(key.rpartition("_")[2]):
+        return units.in_unit(text, unit)
     return units.number(text[:-1]) / 100 if text.endswith("%") else units.number(text)

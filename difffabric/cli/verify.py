@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from difffabric.cli import shared
+from difffabric.cli import output, shared
 from difffabric.files import claim, write_csv, write_text
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def command(
     limit_s = units.time_us(time_limit, "s") / 1e6
     scenario, notes = _as_in_ns3(shared.load_input(source, topology, traffic, as_dcqcn, setting))
     ns3_run.check(scenario, ns3)
-    with shared.progress("Forecasting") as update, tempfile.TemporaryDirectory() as scratch:
+    with output.progress("Forecasting") as update, tempfile.TemporaryDirectory() as scratch:
         ours = simulate(scenario, seed=seed)
         update(0.5, "Running ns-3")
         folder, expected_us = out or Path(scratch), float(ours.elapsed_us)
@@ -72,21 +72,21 @@ def command(
         "notes": notes,
     }
     if out:
-        write_text(out / "summary.json", shared.json_text(summary), force)
+        write_text(out / "summary.json", output.json_text(summary), force)
         write_csv(out / "messages.csv", messages.round(3), force)
     if json:
-        shared.emit(summary | {"finish_us": ours.finish_us, "ns3_finish_us": theirs.finish_us})
+        output.emit(summary | {"finish_us": ours.finish_us, "ns3_finish_us": theirs.finish_us})
     else:
         rows = [_row(name, summary["forecast"][name], summary["ns3"][name]) for name in SCALARS]
-        shared.show_table(rows, scenario.name)
+        output.show_table(rows, scenario.name)
         if np.isfinite(summary["message_error_p90"]):
-            shared.show(
+            output.show(
                 f"\nA message's time is off by {summary['message_error_median']:.1%} at the "
                 f"median, and by {summary['message_error_p90']:.1%} at the 90th percentile."
             )
-        shared.show("\n".join(["Each is one run with random marks; --seed varies them.", *notes]))
-    shared.fail_unless_finished(theirs)
-    shared.fail_unless_finished(ours)
+        output.show("\n".join(["Each is one run with random marks; --seed varies them.", *notes]))
+    output.fail_unless_finished(theirs)
+    output.fail_unless_finished(ours)
 
 
 def _as_in_ns3(scenario: "Scenario") -> tuple["Scenario", list[str]]:

@@ -73,7 +73,7 @@ def _changes(tuned: Tuned) -> pd.DataFrame:
             "before": before.get(row["knob"], row["before"]),
             "after": after[row["knob"]],
             "if put back": _share(row["put_back"], "+"),
-            "slope today": round(row["slope"], 3) + 0.0,
+            "gradient's pull": _share(row["pull"]),
             "meaning": shared.about_knob(row["knob"])["meaning"],
         }
         for row in tuned.changes.to_dict("records")

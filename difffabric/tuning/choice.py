@@ -5,11 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from difffabric.dcqcn.setting import Setting
-from difffabric.tuning.scores import Scores
+from difffabric.tuning.scores import Draw, Scores
 from difffabric.tuning.search import Search, distinct
+from difffabric.tuning.space import put_back
 
 _MARGIN = 1.0  # standard errors by which a finalist must keep its limits, to keep them again
-_TRIALS = 3  # finalists that may take the last test, if those before them break a limit
+_IDLE, _FREE = 0.01, 0.003  # a knob is put back if it seems worth less; all such, for this much
+_TRIALS = 4  # finalists that may take the last test, if those before them break a limit
 
 
 class Trial(NamedTuple):
@@ -35,21 +37,43 @@ def ranked(search: Search) -> list[Setting]:
     judge, settings = search.judge, finalists(search)
     while True:
         search.announce("final choice")
-        count = max(search.effort.final_runs // len(settings), 2)
-        everywhere = judge.summary == "worst" or count >= len(judge.conditions)
-        scores = judge.score(settings, judge.survey(count) if everywhere else judge.draws(count))
+        scores = judge.score(settings, _meeting(search, len(settings)))
         loss = scores.change + search.penalty * scores.fault(_MARGIN)
         order = np.lexsort([loss, scores.fault() > 0])
         settings = [settings[index] for index in order]
-        if len(settings) < search.effort.finalists or len(settings) <= _TRIALS + 1:
+        if len(settings) < search.effort.finalists or len(settings) <= _TRIALS:
             return settings
-        settings = settings[: max(len(settings) // 3, _TRIALS)]
+        settings = settings[: max(len(settings) // 3, 3)]
+
+
+def trimmed(search: Search, setting: Setting) -> Setting:
+    """A search moves every knob. Those that make no difference go back, so that fewer change."""
+    search.announce("final choice")
+    judge, effort, names = search.judge, search.effort, search.space.changed(setting)
+    today = search.space.adopt(search.space.base)
+    singly = [put_back(setting, [name], today) for name in names]
+    loss = search.losses(judge.score([setting, *singly], judge.draws(effort.seeds)))
+    idle = [names[index] for index in np.argsort(loss[1:]) if loss[1 + index] < loss[0] + _IDLE]
+    if not idle:
+        return setting
+    counts = np.unique(np.linspace(0, len(idle), 2 + effort.seeds).round().astype(int))
+    nested = [put_back(setting, idle[:count], today) for count in counts]
+    scores = judge.score(nested, _meeting(search, len(nested)))
+    loss = scores.change + search.penalty * scores.fault(_MARGIN)
+    return nested[np.flatnonzero(loss <= loss.min() + _FREE)[-1]]
+
+
+def _meeting(search: Search, settings: int) -> list[Draw]:
+    """New draws for one round among this many settings."""
+    judge, count = search.judge, max(search.effort.final_runs // settings, 2)
+    everywhere = judge.summary == "worst" or count >= len(judge.conditions)
+    return judge.survey(count) if everywhere else judge.draws(count)
 
 
 def put_to_test(search: Search, settings: list[Setting]) -> Trial:
     """The first finalist that keeps every limit on unseen draws; if none does, the first."""
     trials = []
-    for setting in settings[:_TRIALS]:
+    for setting in distinct(settings)[:_TRIALS]:
         search.announce("verdict")
         draws = search.judge.survey(search.effort.unseen_draws)
         trials.append(Trial(setting, search.judge.compare([setting], draws)))

@@ -1,6 +1,6 @@
 """Adam on the smooth model's gradient, from several starts at once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -46,9 +46,7 @@ class Descent:
     def step(self, weights: Weights, draw: Draw) -> None:
         slopes = self.slopes(weights, draw)
         slopes *= ~((self.points <= 0) & (slopes > 0) | (self.points >= 1) & (slopes < 0))
-        # Norms span five orders of magnitude within one descent, so only the direction counts.
-        slopes /= np.linalg.norm(slopes, axis=1, keepdims=True) + 1e-30
-        direction, self._state = _update(slopes, self._state)
+        direction, self._state = _update(_directions(slopes), self._state)
         self.points = np.clip(self.points - next(self._rates) * np.asarray(direction), 0, 1)
 
     def _by_value(self, part: Part, slope: Setting) -> Point:
@@ -79,13 +77,18 @@ def descend(search: Search, starts: Sequence[Setting], runs: float) -> None:
             descent.step(objective.weights + PENALTY * broken, draws[step % len(draws)])
 
 
-def elasticities(judge: Judge, names: Sequence[str], draw: Draw) -> dict[str, float]:
-    """At the current setting: the objective's relative change for a knob's relative change."""
-    weights = np.tile(judge.objective.weights, (1, len(judge.scenarios), 1))
-    (parts,) = judge.slopes([None], weights, draw)
+def pulls(judge: Judge, space: Space, answer: Setting, points: int) -> dict[str, float]:
+    """Each knob's share of the gradient's pull along the line from the current setting to the
+    answer; below 0 where it pulls back. One gradient would show the ripples of the smooth model.
+    """
+    begin, end = space.encode(space.base), space.encode(answer)
+    along = [space.snap(begin + (end - begin) * (n + 0.5) / points) for n in range(points)]
+    weights = np.tile(judge.objective.weights, (points, len(judge.scenarios), 1))
+    slopes = Descent(judge, space, along, steps=1).slopes(weights, *judge.draws(1, 0))
+    pull = np.bincount(space.axis_of, _directions(slopes).sum(axis=0) * (begin - end))
+    return dict(zip(space.names, pull / (np.abs(pull).sum() + 1e-30), strict=True))
 
-    def terms(name: str) -> Iterator[float]:
-        for part, slope in parts:
-            yield np.nansum(judge.for_engine(part, None)[name] * slope[name])
 
-    return {name: float(sum(terms(name))) for name in names}
+def _directions(slopes: Points) -> Points:
+    """Norms span five orders of magnitude within one descent, so only the direction counts."""
+    return slopes / (np.linalg.norm(slopes, axis=1, keepdims=True) + 1e-30)

@@ -11,10 +11,11 @@ from difffabric.dcqcn.setting import Setting
 from difffabric.engine.model import build
 from difffabric.engine.results import Result
 from difffabric.tuning.causes import WHAT_IF, bound_us
+from difffabric.tuning.descent import pulls
 from difffabric.tuning.judge import Judge, Part
 from difffabric.tuning.objectives import COMPLETION, FIGURES
 from difffabric.tuning.scores import Scores
-from difffabric.tuning.space import Space
+from difffabric.tuning.space import Space, put_back
 
 WHAT_IF_COLUMNS = ["scenario", "what_if", "completion_us", "saved"]
 _SHOWN = ("completion_us", "queue_delay_us", "paused_us", "cost_us")
@@ -54,36 +55,30 @@ def rivals(judge: Judge, settings: Mapping[str, Setting], seeds: int) -> pd.Data
     )
 
 
-def changes(
-    judge: Judge, space: Space, answer: Setting, slopes: Mapping[str, float], seeds: int
-) -> pd.DataFrame:
-    """Each changed knob, with how much worse the objective is when it alone is put back."""
-    before, after = judge.scenarios[0].setting.to_dict(), answer.to_dict()
-    before, after = (space.base.to_dict() | each for each in (before, after))
-    names = [name for name in space.names if before[name] != after[name]]
+def changes(judge: Judge, space: Space, answer: Setting, seeds: int) -> pd.DataFrame:
+    """Each changed knob: how much worse the objective is when it alone is put back, and its share
+    of the gradient's pull, if the search took gradients.
+    """
+    names = space.changed(answer)
+    before, after = (
+        space.base.to_dict() | each.to_dict() for each in (judge.scenarios[0].setting, answer)
+    )
     worse: Any = np.full(len(names), np.nan)
+    pull: dict[str, float] = {}
     if names and seeds:
-        back = [_put_back(answer, name, space.base[name]) for name in names]
+        back = [put_back(answer, [name], space.base) for name in names]
         change = judge.score([answer, *back], judge.draws(seeds, 0)).change
         worse = np.expm1(change[1:] - change[0])
+        pull = pulls(judge, space, answer, 4 * seeds) if judge.gradients else {}
     rows = [
-        (name, before[name], after[name], lost, slopes.get(name, np.nan))
+        (name, before[name], after[name], lost, pull.get(name, np.nan))
         for name, lost in zip(names, worse, strict=True)
     ]
     table = pd.DataFrame(
-        rows, columns=["knob", "before", "after", "put_back", "slope"], dtype=object
+        rows, columns=["knob", "before", "after", "put_back", "pull"], dtype=object
     )
-    table = table.astype({"put_back": float, "slope": float})
+    table = table.astype({"put_back": float, "pull": float})
     return table.sort_values("put_back", ascending=False, kind="stable", ignore_index=True)
-
-
-def _put_back(setting: Setting, name: str, value: np.ndarray) -> Setting:
-    """A threshold that passes the other takes it along."""
-    other = {
-        "kmin_kb": {"kmax_kb": np.maximum(setting.kmax_kb, value)},
-        "kmax_kb": {"kmin_kb": np.minimum(setting.kmin_kb, value)},
-    }
-    return setting.replace(**{name: value}, **other.get(name, {}))
 
 
 def what_if(judge: Judge, answer: Setting | None, seeds: int) -> pd.DataFrame:

@@ -37,7 +37,7 @@ class Part:
     weight: float = 1.0
     pool_scale: int = 1
     current_us: float = np.inf  # its completion under the current setting, once that is known
-    queues: bool = True
+    congestion: float = 1.0  # how much a gradient can see in it, under the current setting
 
     def __post_init__(self) -> None:
         self._by_nic: dict[str | None, Scenario] = {}
@@ -94,10 +94,7 @@ class Judge:
         jobs, seconds = [(part, None, 0) for part in self.parts], 0.0
         answers = self.run(jobs, lambda place: self.parts[place].model(Condition(), 0))
         for part, (figures, result) in zip(self.parts, answers, strict=True):
-            part.current_us, part.queues = (
-                float(figures[COMPLETION]),
-                bool(result.peak_queue_kb > 1),
-            )
+            part.current_us, part.congestion = float(figures[COMPLETION]), _congestion(result)
             seconds += run_seconds(part.model(Condition(), 0), float(result.steps))
         return seconds
 
@@ -142,7 +139,7 @@ class Judge:
         return self._scores(draws, figures, finished, figures[: len(draws)])
 
     def slopes(
-        self, settings: Sequence[Setting | None], weights: np.ndarray, draw: Draw
+        self, settings: Sequence[Setting], weights: np.ndarray, draw: Draw
     ) -> list[list[tuple[Part, Setting]]]:
         """For each setting and heavy part, the gradient by the setting that the engine takes.
 
@@ -150,19 +147,26 @@ class Judge:
         """
         condition = replace(self.conditions[draw.condition], nic=None)
         parts = self._heavy_parts()
-        models = [part.model(condition, draw.seed) for part, _ in parts]
-        if settings[0] is not None:
-            models = [
-                self._cut_off(p, condition, m) for (p, _), m in zip(parts, models, strict=True)
-            ]
+        models = [self._cut_off(p, condition, p.model(condition, draw.seed)) for p, _ in parts]
         jobs = [
             Job(model, self.for_engine(part, setting), draw.seed, share * weights[i, part.owner])
             for i, setting in enumerate(settings)
             for (part, share), model in zip(parts, models, strict=True)
         ]
-        law = self.law if self.law.smooth else Smooth()
-        found = iter(runs.run_all(runs.sloped, jobs, law=law, customs=self.objective.customs))
+        found = iter(self._sloped(jobs))
         return [[(part, next(found)) for part, _ in parts] for _ in settings]
+
+    def compile_slopes(self) -> None:
+        """By runs that end at once."""
+        no_time: Any = np.zeros(())
+        weights = self.objective.weights
+        self._sloped(
+            [
+                Job(model._replace(limit_us=no_time), self.for_engine(part, None), 0, weights)
+                for part, _ in self._heavy_parts()
+                for model in [part.model(Condition(), 0)]
+            ]
+        )
 
     def run(
         self,
@@ -218,6 +222,10 @@ class Judge:
             combined.append(np.select([how == "sum", how == "max"], [total, most], mean))
         return np.stack(combined, axis=-2)
 
+    def _sloped(self, jobs: Sequence[Job]) -> list[Setting]:
+        law = self.law if self.law.smooth else Smooth()
+        return runs.run_all(runs.sloped, jobs, law=law, customs=self.objective.customs)
+
     def _measure(self, pairs: Sequence[tuple[Setting | None, Draw]]) -> tuple[Any, Any]:
         """Figures `[pair, scenario, figure]`, and whether each pair's runs all finished."""
         keys = [(part, draw, setting is not None) for setting, draw in pairs for part in self.parts]
@@ -260,12 +268,20 @@ class Judge:
         chosen = []
         for owner, weight in enumerate(self.weights):
             mine = [part for part in self.parts if part.owner == owner]
-            time_us = np.array([p.weight * p.queues * min(p.current_us, 1e12) for p in mine]) + 1e-9
+            time_us = np.array([p.weight * p.congestion * min(p.current_us, 1e12) for p in mine])
+            time_us += 1e-9
             order = np.argsort(-time_us, kind="stable")
             count = 1 + np.searchsorted(np.cumsum(time_us[order]), _SLOPED_SHARE * time_us.sum())
             kept = order[:count]
             chosen += [(mine[i], weight * time_us[i] / time_us[kept].sum()) for i in kept]
         return chosen
+
+
+def _congestion(result: Result) -> float:
+    """Without marks the gradient is 0, though lower thresholds may come to mark a queue."""
+    if result.marked_packets > 0 or result.paused_us > 0:
+        return 1.0
+    return 1e-3 if result.peak_queue_kb > 1 else 0.0
 
 
 def _interleaved(weights: Sequence[int]) -> list[int]:

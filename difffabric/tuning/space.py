@@ -120,6 +120,12 @@ class Space:
         setting = regroup(setting, self.scenarios, self.base.by)
         return self._on_grid({name: setting[name] for name in self.names})
 
+    def changed(self, setting: Setting) -> list[str]:
+        """The free knobs in which the setting differs from the current one."""
+        current = self.scenarios[0].setting
+        before, after = (self.base.to_dict() | each.to_dict() for each in (current, setting))
+        return [name for name in self.names if before[name] != after[name]]
+
     def _values(self, point: Any, xp: Any) -> dict[str, Any]:
         ends = np.cumsum([axis.low.size for axis in self.axes])
         return {
@@ -140,6 +146,15 @@ class Space:
         elif "kmin_kb" in values:
             values["kmin_kb"] = xp.minimum(kmin, kmax)
         return self.base.replace(**values)
+
+
+def put_back(setting: Setting, names: Sequence[str], earlier: Setting) -> Setting:
+    """With these knobs as they were. A threshold that passes the other takes it along."""
+    kmin, kmax = ((earlier if name in names else setting)[name] for name in ("kmin_kb", "kmax_kb"))
+    if "kmax_kb" in names:
+        kmin = np.minimum(kmin, kmax)
+    values = {name: earlier[name] for name in names}
+    return setting.replace(**values | {"kmin_kb": kmin, "kmax_kb": np.maximum(kmin, kmax)})
 
 
 def regroup(setting: Setting, scenarios: Sequence[Scenario], by: By) -> Setting:

@@ -26,6 +26,10 @@ def presets(scenario: Scenario) -> dict[str, Setting]:
     return {name: Setting.preset(name, scenario) for name in PRESETS}
 
 
+def usual(scenario: Scenario) -> list[Setting]:
+    return [*presets(scenario).values(), *quick_starts(scenario)]
+
+
 def quick_starts(scenario: Scenario) -> list[Setting]:
     per_100g = scenario.fabric.host_gbps / 100
     return [

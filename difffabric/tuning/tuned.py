@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, eq=False, repr=False)
 class Tuned:
     """With `keep`, `setting` is the current one; `best`, `gain` and `conditions` then describe
-    the finalist that was refused. Gains, `put_back` and `saved` are shares: 0.3 is 30%.
+    the finalist that was refused. Gains, `put_back`, `pull` and `saved` are shares: 0.3 is 30%.
     """
 
     setting: Setting
@@ -28,7 +28,7 @@ class Tuned:
     cautions: tuple[str, ...]
     interrupted: bool
     figures: pd.DataFrame  # scenario, figure, before, after; of the phases, where there are any
-    changes: pd.DataFrame  # knob, before, after, put_back, slope
+    changes: pd.DataFrame  # knob, before, after, put_back, pull
     conditions: pd.DataFrame  # condition, runs, gain, low, high
     rivals: pd.DataFrame  # the current setting, each stage's best and the presets, as given
     what_if: pd.DataFrame  # scenario, what_if, completion_us, saved

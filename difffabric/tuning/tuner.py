@@ -13,7 +13,7 @@ from difffabric.errors import InputError, unknown
 from difffabric.scenario import Scenario
 from difffabric.tuning import starts as known
 from difffabric.tuning.conditions import Condition
-from difffabric.tuning.descent import descend, elasticities
+from difffabric.tuning.descent import descend
 from difffabric.tuning.effort import Effort
 from difffabric.tuning.heuristics import BASELINES, polish
 from difffabric.tuning.judge import Judge
@@ -84,19 +84,17 @@ def tune(
     search.report, search.on_best = progress or search.report, on_best or search.on_best
 
     presets = known.presets(scenarios[0])
-    if starts is None:
-        starts = [*presets.values(), *known.quick_starts(scenarios[0])]
+    starts = known.usual(scenarios[0]) if starts is None else starts
     origins = [setting_of(scenarios[0], each) for each in (None, *starts)]
-    slopes: dict[str, float] = {}
     try:
-        slopes = begin(search, origins, effort, sloped=method not in BASELINES)
+        begin(search, origins, effort, sloped=method not in BASELINES)
         optimize(search, method)
-        return conclude(search, presets, slopes, worth, interrupted=False)
+        return conclude(search, presets, worth, interrupted=False)
     except KeyboardInterrupt:
         if not search.tried:
             raise
         search.effort = Effort(min(search.effort.runs, 300))
-        return conclude(search, presets, slopes, worth, interrupted=True)
+        return conclude(search, presets, worth, interrupted=True)
 
 
 def retune(
@@ -110,12 +108,9 @@ def retune(
     return tune(today, **{"starts": (), "worth": 0.03, **options})
 
 
-def begin(
-    search: Search, origins: Sequence[Setting], effort: float, sloped: bool
-) -> dict[str, float]:
-    """Size the effort and score the starts, while the gradient compiles. Gives the first slopes."""
+def begin(search: Search, origins: Sequence[Setting], effort: float, sloped: bool) -> None:
+    """Size the effort and score the starts, while the gradient compiles."""
     judge = search.judge
-    (draw,) = judge.draws(1, 0)
 
     def size() -> None:
         search.announce("compiling")
@@ -125,12 +120,9 @@ def begin(
         size()
         search.score(distinct([*map(search.space.adopt, origins)]), "start", 0)
 
-    if not sloped:
-        screen()
-        return {}
     if len(judge.parts) > 1:
         size()  # which tells the phases that are worth a gradient
-    return side_by_side([screen, lambda: elasticities(judge, search.space.names, draw)])[1]
+    side_by_side([screen, judge.compile_slopes] if sloped else [screen])
 
 
 def optimize(search: Search, method: str) -> None:

@@ -14,15 +14,14 @@ _STAGES = {"start": "best start", "descent": "after descent"}
 
 
 def conclude(
-    search: Search,
-    presets: Mapping[str, Setting],
-    slopes: Mapping[str, float],
-    worth: float,
-    interrupted: bool,
+    search: Search, presets: Mapping[str, Setting], worth: float, interrupted: bool
 ) -> Tuned:
     """After an interruption, only the runs that the advice itself needs are made."""
     judge, scenarios = search.judge, search.judge.scenarios
-    best, scores = choice.put_to_test(search, choice.ranked(search))
+    finalists = choice.ranked(search)
+    if not interrupted:
+        finalists.insert(0, choice.trimmed(search, finalists[0]))
+    best, scores = choice.put_to_test(search, finalists)
     refusal = wording.refusal(scores, scenarios, worth)
 
     search.announce("confirming")
@@ -33,7 +32,7 @@ def conclude(
 
     search.announce("reasons")
     seeds = 0 if interrupted else search.effort.seeds
-    changes = evidence.changes(judge, search.space, answer, slopes, seeds)
+    changes = evidence.changes(judge, search.space, answer, seeds)
     rivals, what_if = pd.DataFrame(), pd.DataFrame(columns=evidence.WHAT_IF_COLUMNS)
     if seeds:
         stages = {
@@ -43,6 +42,7 @@ def conclude(
         rivals = evidence.rivals(judge, {**ours, **stages, **presets}, seeds)
         what_if = evidence.what_if(judge, None if refusal else best, seeds)
     reasons = [*wording.reasons(changes, what_if, before, bool(refusal))]
+    reasons += [] if refusal else wording.prices(scores, scenarios, answer)
     reasons += wording.better_presets(rivals, presets) if seeds else []
     if not refusal:
         verdict = wording.advice(scores, len(changes))

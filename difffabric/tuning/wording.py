@@ -11,6 +11,7 @@ from difffabric.scenario import Scenario
 from difffabric.tuning.scores import CONFIDENCE, SLACK, Scores
 
 _NOTABLE = 0.02  # a smaller effect gets no sentence
+_STRONG = 0.1  # of a pull, or of a loss in a figure that was not asked for
 
 
 def refusal(scores: Scores, scenarios: Sequence[Scenario], worth: float) -> str | None:
@@ -87,10 +88,8 @@ def reasons(
     if len(notable := changes[changes["put_back"] > _NOTABLE].head(3)):
         each = ", ".join(f"{row.knob} {row.put_back:.0%}" for row in notable.itertuples())
         yield f"Putting one knob back would make the objective worse by: {each}."
-    if len(steep := changes[changes["slope"].abs() > _NOTABLE]):
-        row = steep.iloc[int(steep["slope"].abs().argmax())]
-        way = "raising" if row["slope"] < 0 else "lowering"
-        yield f"At the current setting the gradient is steepest for {way} {row['knob']}."
+    if len(pulled := changes[changes["pull"] > _STRONG].nlargest(2, "pull")):
+        yield f"On the way there, the gradient pulls hardest on {' and '.join(pulled['knob'])}."
     for name, rows in what_if.groupby("scenario", sort=False):
         saved = rows.set_index("what_if")["saved"]
         if np.isfinite(saved).all():
@@ -102,6 +101,27 @@ def reasons(
             )
             for trouble, share in saved[saved > _NOTABLE].sort_values(ascending=False).items():
                 yield f"With {trouble} it would be {share:.0%} sooner, which no knob can do."
+
+
+def prices(scores: Scores, scenarios: Sequence[Scenario], answer: Setting) -> Iterator[str]:
+    """What the change gives up: figures that get clearly worse, and room for more senders."""
+    objective = scores.objective
+    worse = np.expm1(objective.badness(scores.given(1)) - objective.badness(scores.given(0)))
+    for scenario, by_figure in zip(scenarios, worse, strict=True):
+        lost = [
+            f"{objective.figures[index].label} by {by_figure[index]:.0%}"
+            for index in np.flatnonzero(by_figure > _STRONG)
+        ]
+        if lost and scores.finished[0].all():
+            where = f" in {scenario.name}" if len(scenarios) > 1 else ""
+            yield f"It worsens {' and '.join(lost)}{where}; a limit on a figure prevents that."
+    first, floor_mbps = scenarios[0], float(answer.min_rate_mbps)
+    if floor_mbps > first.setting.min_rate_mbps:
+        flows = 1000 * first.fabric.host_gbps / floor_mbps
+        yield (
+            f"With min_rate_mbps at {floor_mbps:,.0f}, over {flows:,.0f} flows into one link at "
+            "host speed cannot be slowed enough: if other traffic has that many, tune for a mix."
+        )
 
 
 def better_presets(rivals: pd.DataFrame, presets: Mapping[str, Setting]) -> Iterator[str]:
