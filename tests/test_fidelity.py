@@ -24,3 +24,9 @@ def test_sampled_mode_holds_at_packet_level(cases):
     assert figures.cost_rank_correlation >= 0.88
     assert figures.cost_surprises <= figures.settings / 100
     assert figures.queue_delay_error_median <= 0.15
+
+
+def test_feedback_is_on_time_through_several_growing_queues(reference):
+    figures = validate(reference / "three-tier-16", modes="sampled").overall.iloc[0]
+    assert figures.queue_delay_error_median <= 0.15
+    assert figures.peak_queue_error_median <= 0.08

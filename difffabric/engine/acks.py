@@ -6,8 +6,10 @@ Both change slowly, so a busy fabric works them out only every few steps.
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jaxtyping import Array, Int
 
-from difffabric.engine.indexing import take, total_by
+from difffabric.engine.indexing import total_by
+from difffabric.engine.marking import History, trace_back
 from difffabric.engine.network import Network, Paths, PerPort, PerSlot
 
 EVERY = 4  # steps
@@ -22,6 +24,16 @@ class Acks(NamedTuple):
         return cls(jnp.zeros(ports), jnp.zeros(slots))
 
     @classmethod
-    def of(cls, network: Network, paths: Paths, delivered: PerSlot, age_us: PerPort) -> "Acks":
+    def of(
+        cls,
+        network: Network,
+        paths: Paths,
+        history: History,
+        steps: Int[Array, ""],
+        age_us: PerPort,
+        delivered: PerSlot,
+    ) -> "Acks":
+        """From what the step before `steps` left behind."""
         load = total_by(paths.ack, delivered, network.ports) * network.ack_cost
-        return cls(load, sum(take(age_us, paths.ack), jnp.zeros_like(delivered)))
+        now = jnp.zeros_like(delivered)
+        return cls(load, trace_back(network, history, steps - 1, age_us, paths.ack, now)[0])

@@ -7,6 +7,7 @@ A smooth law is marked by queues seen through two first-order lags, so that a de
 """
 
 from functools import reduce
+from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
 
@@ -44,6 +45,7 @@ class History(NamedTuple):
     """Flat rings with a row for each recent step; or, for a smooth law, the lags."""
 
     chance: Float[Array, " step*port"]
+    age_us: Float[Array, " step*port"]
     delivered: Float[Array, " step*slot"]  # bytes a microsecond
     lagged: tuple[PerHop, ...]  # the delay, and the queues half as late and as late as that
     lag: Int[Array, " slot"]  # the steps by which feedback was late, last time
@@ -52,9 +54,9 @@ class History(NamedTuple):
     def empty(cls, network: Network, hops: int, slots: int, smooth: bool) -> "History":
         lag = jnp.zeros(slots, int)
         if smooth:
-            return cls(jnp.zeros(0), jnp.zeros(0), (jnp.zeros((hops, slots)),) * 3, lag)
+            return cls(*[jnp.zeros(0)] * 3, (jnp.zeros((hops, slots)),) * 3, lag)
         chance = jnp.zeros(network.history * network.ports)
-        return cls(chance, jnp.zeros(network.return_history * slots), (), lag)
+        return cls(chance, chance, jnp.zeros(network.return_history * slots), (), lag)
 
 
 class Heard(NamedTuple):
@@ -89,28 +91,52 @@ def carry_home(
     `return_us` is the feedback's delay outside the data's queues.
     """
     ports, slots = paths.data[1:], len(delivered)
-    behind_us = [jnp.zeros(slots)]  # the wait behind each hop, from the NIC's to the last's
-    for here_us in list(take(age_us, ports))[::-1]:
-        behind_us.insert(0, behind_us[0] + here_us)
-    late_us = return_us + jnp.stack(behind_us[1:])
-
-    def in_steps(delay_us: Array, rows: int) -> Array:
-        return jnp.minimum(delay_us * (1 / network.step_us) + 0.5, rows - 1).astype(int)
-
-    lag = once(jnp.minimum(in_steps(return_us, network.return_history), history.lag + 1))
+    if not history.lagged:
+        history = history._replace(age_us=_noted(history.age_us, steps, age_us))
+    sent_us, *left_us = trace_back(network, history, steps, age_us, ports, return_us)
+    late_us = jnp.stack(left_us)
+    lag = once(jnp.minimum(_in_steps(network, return_us, network.return_history), history.lag + 1))
     if history.lagged:
         lagged = _lagged(history.lagged, take(queue, ports), late_us, dt)
         marks = chance(Thresholds(*(take(k, ports) for k in thresholds)), lagged[-1], smooth=True)
         history, acknowledged = history._replace(lagged=lagged, lag=lag), delivered
     else:
         chances = _noted(history.chance, steps, chance(thresholds, queue, smooth=False))
-        marks = _recalled(chances, steps - in_steps(late_us, network.history), ports, network.ports)
+        then = steps - _in_steps(network, late_us, network.history)
+        marks = _recalled(chances, then, ports, network.ports)
         deliveries = _noted(history.delivered, steps, delivered)
         # Feedback that is held up stops, and then comes in a burst; it is never heard twice.
         acknowledged = _recalled(deliveries, steps - lag, jnp.arange(slots), slots)
         acknowledged *= 1 + history.lag - lag
-        history = History(chances, deliveries, (), lag)
-    return history, Heard(acknowledged, once(1 - reduce(mul, 1 - marks)), behind_us[0])
+        history = history._replace(chance=chances, delivered=deliveries, lag=lag)
+    return history, Heard(acknowledged, once(1 - reduce(mul, 1 - marks)), sent_us - return_us)
+
+
+def trace_back(
+    network: Network,
+    history: History,
+    steps: Int[Array, ""],
+    age_us: PerPort,
+    ports: PerHop,
+    ago_us: PerSlot,
+) -> list[PerSlot]:
+    """For a byte that left the last port `ago_us` ago: how long ago it began, and left each port.
+
+    It waited in each queue as long as bytes did then, which is less than now where queues grow.
+    A smooth law keeps no history, and takes the waits of now.
+    """
+
+    def earlier(ago_us: PerSlot, port: Int[Array, " slot"]) -> PerSlot:
+        then = steps - _in_steps(network, ago_us, network.history)
+        return ago_us + _recalled(history.age_us, then, port, network.ports)
+
+    if history.lagged:
+        return list(accumulate(list(take(age_us, ports))[::-1], initial=ago_us))[::-1]
+    return list(accumulate(list(ports)[::-1], earlier, initial=ago_us))[::-1]
+
+
+def _in_steps(network: Network, delay_us: Array, rows: int) -> Array:
+    return jnp.minimum(delay_us * (1 / network.step_us) + 0.5, rows - 1).astype(int)
 
 
 def _lagged(

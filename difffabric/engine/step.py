@@ -30,7 +30,9 @@ def step(
     room = pfc.room(network, state.ingress, dt, smooth)
     answers = jax.lax.cond(
         (state.steps % acks.EVERY == 0) | (state.calm_steps > 0),
-        lambda: acks.Acks.of(network, paths, state.delivered, state.pages.age_us),
+        lambda: acks.Acks.of(
+            network, paths, state.history, state.steps, state.pages.age_us, state.delivered
+        ),
         lambda: state.acks,
     )
     ack_bytes, ack_us = answers.load * dt, paths.rtt_us + answers.wait_us
