@@ -11,6 +11,7 @@ from difffabric.fabric.builders import star
 from difffabric.sync import Action, Policy, baselines, episode, training
 from difffabric.sync.codesign import CoDesign
 from difffabric.sync.episode import Purpose
+from difffabric.sync.ledger import Arrival
 from difffabric.sync.qlambda import QLambda, lambda_returns
 
 JOB = """
@@ -42,6 +43,9 @@ def job(source):
     return load_job(source)
 
 
+PLAIN = {"loss": 1.0, "norm": 1.0, "overlap": 0.0}
+
+
 def is_stale(ledger):
     return ledger.staleness > 4
 
@@ -69,7 +73,7 @@ def test_the_learner_finds_a_known_best_policy(job, tmp_path):
         Policy.load(tmp_path)
     server = Policy.load(tmp_path, features=few_features).server(WORKERS)
     senders = [0, 1, 0, 2, 1, 0, 3, 1, 0, 2]
-    answers = [server.arrived(sender, now_ms, 1.0) for now_ms, sender in enumerate(senders, 1)]
+    answers = [server.arrived(sender, now_ms, **PLAIN) for now_ms, sender in enumerate(senders, 1)]
     assert [answer.release for answer in answers] == [[sender] for sender in senders]
     assert [answer.weight for answer in answers] == [1, 1, 1, 1, 1, 1, 0, 1, 1, 0]
 
@@ -79,7 +83,7 @@ def test_the_papers_learner_comes_to_prefer_releasing_when_only_time_counts(job)
     ledger = sync.Ledger.new(WORKERS)
     arrive = jax.jit(sync.Ledger.after_arrival)
     _, _, values = jax.jit(trained.policy.agent.look)(
-        trained.policy.params, arrive(ledger, 0, 1.0, 1.0, 0.0)
+        trained.policy.params, arrive(ledger, Arrival(0, 1.0, **PLAIN))
     )
     # At a discount of 0.8 and a cost of about 1 a push, every value lies near -5.
     assert (np.abs(values + 5) < 4).all()
@@ -154,11 +158,12 @@ def test_a_server_answers_as_the_policy_does_in_the_simulation(job, policy):
     for _ in range(40):
         ledger, decision = jax.device_get((state.ledger, decide(policy, state.ledger)))
         now_ms, sender = float(state.time_ms), int(ledger.sender)
-        answer = server.arrived(sender, now_ms, ledger.losses[0], ledger.overlap)
+        facts = {"loss": ledger.losses[0], "norm": ledger.norm, "overlap": ledger.overlap}
+        answer = server.arrived(sender, now_ms, **facts)
         assert answer[:2] == (np.flatnonzero(decision.release).tolist(), decision.weight)
         state = step(job, state, decision)
     with pytest.raises(InputError, match="the clock went"):
-        server.arrived(int(state.ledger.sender), 0.0, 1.0)
+        server.arrived(int(state.ledger.sender), 0.0, **PLAIN)
 
 
 def test_the_search_for_a_rate_does_as_well_as_a_whole_grid(job):

@@ -40,11 +40,12 @@ def features(ledger: Ledger) -> Float[Array, " feature"]:
     seen = [
         busy.sum() / 3 - 2,
         jnp.log1p(ledger.missed[sender]) - 1.5,
-        jnp.minimum(ledger.pushes / 40, 1),
+        jnp.log(ledger.pushes + 20) - 5.3,
         2 * stage + 2,
         2 * surprise,
-        5 * ledger.overlap,
-        20 * ledger.mean_overlap,
+        4 * jnp.log(ledger.norm / ledger.mean_norm),
+        4 * (ledger.overlap - ledger.mean_overlap),
+        8 * ledger.mean_overlap - 2,
         2 * jnp.log(ledger.mean_turnaround_ms / ledger.least_turnaround_ms) - 1,
         jnp.log(age[sender]),
     ]

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from difffabric.errors import InputError
 from difffabric.sync import sgd, workers
 from difffabric.sync.cluster import Cluster, StepTimes
-from difffabric.sync.ledger import Decision, Ledger
+from difffabric.sync.ledger import Arrival, Decision, Ledger
 from difffabric.sync.networks import Network, NoNetwork
 from difffabric.sync.task import Task
 
@@ -144,8 +144,8 @@ def _await_gradient(job: Job, state: State, released: Bool[Array, " worker"]) ->
     late = elapsed_ms > left_ms
     elapsed_ms = jnp.where(state.done, 0, jnp.minimum(elapsed_ms, left_ms))
     first = state.batches[state.ledger.pushes % BATCHES_DRAWN] + state.ledger.pushes
-    model, loss, overlap = sgd.receive(job.task, state.sgd, sender, first)
-    ledger = state.ledger.after_arrival(sender, elapsed_ms, loss, overlap)
+    model, loss, norm, overlap = sgd.receive(job.task, state.sgd, sender, first)
+    ledger = state.ledger.after_arrival(Arrival(sender, elapsed_ms, loss, norm, overlap))
     return state._replace(
         ledger=ledger,
         time_ms=state.time_ms + elapsed_ms,

@@ -28,14 +28,25 @@ class Decision(NamedTuple):
         return Decision(jnp.asarray(self.release, bool), weight, update)
 
 
+class Arrival(NamedTuple):
+    """What a server learns from one gradient."""
+
+    sender: ArrayLike
+    elapsed_ms: ArrayLike  # since the push before
+    loss: ArrayLike  # on the sender's batch
+    norm: ArrayLike  # the gradient's length
+    overlap: ArrayLike  # from -1 to 1: how far the model has, since the pull, gone its way
+
+
 class Ledger(NamedTuple):
     """The server's books as a gradient arrives, kept from arrivals and its own decisions alone."""
 
     sender: Int[Array, ""]
     pushes: Int[Array, ""]  # this one included
-    elapsed_ms: Float[Array, ""]  # since the push before
+    elapsed_ms: Float[Array, ""]  # this and the next two: see `Arrival`
+    norm: Float[Array, ""]
+    overlap: Float[Array, ""]
     applied: Float[Array, ""]  # the sum of all weights so far
-    overlap: Float[Array, ""]  # see `sgd.overlap`
     idle: Bool[Array, " worker"]  # the sender included
     steps: Int[Array, " worker"]  # gradients received
     age_ms: Float[Array, " worker"]  # since its release
@@ -46,6 +57,7 @@ class Ledger(NamedTuple):
     stalenesses: Float[Array, " history"]
     first_loss: Float[Array, ""]
     mean_loss: Float[Array, ""]
+    mean_norm: Float[Array, ""]
     mean_overlap: Float[Array, ""]
     mean_turnaround_ms: Float[Array, ""]
     least_turnaround_ms: Float[Array, ""]
@@ -59,8 +71,9 @@ class Ledger(NamedTuple):
             sender=count,
             pushes=count,
             elapsed_ms=zero,
-            applied=zero,
+            norm=zero,
             overlap=zero,
+            applied=zero,
             idle=jnp.zeros(workers, bool),
             steps=counts,
             age_ms=zeros,
@@ -71,6 +84,7 @@ class Ledger(NamedTuple):
             stalenesses=jnp.zeros(HISTORY, float),
             first_loss=zero,
             mean_loss=zero,
+            mean_norm=zero,
             mean_overlap=zero,
             mean_turnaround_ms=zero,
             least_turnaround_ms=zero + jnp.inf,
@@ -96,7 +110,8 @@ class Ledger(NamedTuple):
         ahead = self.idle & ((took_ms < took_ms[:, None]) | tied)
         return self.idle & (ahead.sum(axis=1) < count)
 
-    def after_arrival(self, sender: Array, elapsed_ms: Array, loss: Array, overlap: Array) -> Self:
+    def after_arrival(self, arrival: Arrival) -> Self:
+        sender, elapsed_ms, loss, norm, overlap = map(jnp.asarray, arrival)
         is_sender = jnp.arange(self.workers) == sender
         pushes, age_ms = self.pushes + 1, self.age_ms + elapsed_ms
 
@@ -107,6 +122,7 @@ class Ledger(NamedTuple):
             sender=sender,
             pushes=pushes,
             elapsed_ms=elapsed_ms,
+            norm=norm,
             overlap=overlap,
             idle=self.idle | is_sender,
             steps=self.steps + is_sender,
@@ -117,6 +133,7 @@ class Ledger(NamedTuple):
             stalenesses=jnp.append(self.behind[sender].astype(float), self.stalenesses[:-1]),
             first_loss=jnp.where(pushes == 1, loss, self.first_loss),
             mean_loss=mean(self.mean_loss, loss),
+            mean_norm=mean(self.mean_norm, norm),
             mean_overlap=mean(self.mean_overlap, overlap),
             mean_turnaround_ms=mean(self.mean_turnaround_ms, age_ms[sender]),
             least_turnaround_ms=jnp.minimum(self.least_turnaround_ms, age_ms[sender]),

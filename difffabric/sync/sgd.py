@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 import optax.tree_utils as otu
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
 from difffabric.sync.task import Task
 
@@ -32,21 +32,16 @@ def init(task: Task, workers: int, key: PRNGKeyArray) -> Sgd:
     return Sgd(params, rest, optimizer, zeros, zeros, snapshots, jnp.zeros(workers, int))
 
 
-def receive(task: Task, sgd: Sgd, sender: Array, first: Array) -> tuple[Sgd, Array, Array]:
+def receive(task: Task, sgd: Sgd, sender: Array, first: Array) -> tuple[Sgd, Array, Array, Array]:
     """Compute the sender's gradient, on the parameters that it pulled.
 
-    Also returns its loss, and the cosine between its descent and the model's drift since the pull.
+    Also returns its loss, its norm, and the cosine between its descent and the drift since then.
     """
-    stale = jax.tree.map(lambda leaf: leaf[sgd.holds[sender]], sgd.snapshots)
-    loss, gradient, rest = task.gradient(stale, sgd.rest, first)
-    return sgd._replace(arrived=gradient, rest=rest), loss, overlap(gradient, stale, sgd.params)
-
-
-def overlap(gradient: PyTree, pulled: PyTree, current: PyTree) -> Float[Array, ""]:
-    """From -1 to 1: how far the model has, since the pull, already gone this gradient's way."""
-    back = otu.tree_sub(pulled, current)
-    squares = otu.tree_vdot(gradient, gradient) * otu.tree_vdot(back, back)
-    return otu.tree_vdot(gradient, back) * jax.lax.rsqrt(squares + 1e-30)
+    pulled = jax.tree.map(lambda leaf: leaf[sgd.holds[sender]], sgd.snapshots)
+    loss, gradient, rest = task.gradient(pulled, sgd.rest, first)
+    back, norm = otu.tree_sub(pulled, sgd.params), otu.tree_norm(gradient)
+    overlap = otu.tree_vdot(gradient, back) / (norm * otu.tree_norm(back) + 1e-15)
+    return sgd._replace(arrived=gradient, rest=rest), loss, norm, overlap
 
 
 def absorb(task: Task, sgd: Sgd, weight: ArrayLike, update: ArrayLike) -> Sgd:
