@@ -1,4 +1,4 @@
-"""`difffabric tune --out` on the large bundled examples, from a cold start: time, memory and gain.
+"""`difffabric tune --out` on the bundled examples, from a cold start: time, memory and gain.
 
 python experiments/tuning_large.py [--out DIR] [EXAMPLE...]
 """
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pandas as pd
 
-EXAMPLES = ["dense-64", "moe-64", "dense-1024", "all-to-all-256"]
+EXAMPLES = ["all-to-all", "dense-64", "moe-64", "dense-1024", "all-to-all-256"]
 
 
 def row(name, out):
