@@ -138,10 +138,3 @@ def write_csv(path: PathLike, table: "pd.DataFrame", force: bool = False) -> Non
 
     safe = table.apply(lambda column: column.map(inert) if column.dtype.kind == "O" else column)
     write_text(path, safe.rename(columns=inert).to_csv(index=False, lineterminator="\n"), force)
-
-
-def __getattr__(name: str) -> Any:
-    """Until `formats.sync_data` imports these from their new home."""
-    if name in ("numbers", "read_table"):
-        return getattr(__import__("difffabric.formats.csv_table", fromlist=[name]), name)
-    raise AttributeError(name)

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from difffabric.errors import InputError
-from difffabric.files import MAX_FILE_BYTES, at, numbers, read_table
+from difffabric.errors import InputError, at
+from difffabric.files import MAX_FILE_BYTES
+from difffabric.formats.csv_table import numbers, read_table
 from difffabric.sync.cluster import MAX_WORKERS
 from difffabric.sync.data import Dataset
 

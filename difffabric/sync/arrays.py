@@ -11,8 +11,8 @@ from jaxtyping import PyTree
 from safetensors import SafetensorError, safe_open
 
 from difffabric.engine.batch_packing import is_key
-from difffabric.errors import InputError
-from difffabric.files import at, write_bytes
+from difffabric.errors import InputError, at
+from difffabric.files import write_bytes
 
 VERSION = 1
 

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from difffabric.errors import InputError
-from difffabric.files import PathLike, at
+from difffabric.errors import InputError, at
+from difffabric.files import PathLike
 from difffabric.sync import rlp
 from difffabric.sync.agent import Action, Actions, Agent
 from difffabric.sync.arrays import filled, read_arrays, write_arrays

@@ -17,8 +17,8 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from difffabric.dcqcn.setting import Setting
 from difffabric.engine import batch
-from difffabric.errors import InputError, unknown
-from difffabric.files import PathLike, at, claim
+from difffabric.errors import InputError, at, unknown
+from difffabric.files import PathLike, claim
 from difffabric.sync.agent import Actions, Agent, Transition
 from difffabric.sync.arrays import filled, plain, read_arrays, write_arrays
 from difffabric.sync.codesign import CoDesign
