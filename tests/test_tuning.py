@@ -19,12 +19,18 @@ from difffabric.formats.settings import read_setting
 from difffabric.report.tuning import plot_front, tables
 from difffabric.tuning import Condition, front, retune
 from difffabric.tuning.descent import Descent, pulls
+from difffabric.tuning.effort import Effort
 from difffabric.tuning.heuristics import BASELINES
 from difffabric.tuning.judge import Judge
 from difffabric.tuning.objectives import Objective
+from difffabric.tuning.search import Search
 from difffabric.tuning.space import Space
+from difffabric.tuning.starts import quick_starts
+from difffabric.tuning.whole import confirmed, reranked
+from difffabric.tuning.wording import refusal_on_whole
 
 QUICK = {"effort": 0.08, "method": "cma"}
+NEVER = incast().setting.replace(kmin_kb=1e5, kmax_kb=1e5)  # it never marks
 SCENARIO = """
 [fabric]
 kind = "star"
@@ -56,6 +62,13 @@ def test_the_answer_is_better_no_slower_and_as_good_as_it_says(tuned):
     assert mean("completion_us", incast(), tuned.setting) < mean("completion_us", incast(), None)
     assert tuned.gain.low < tuned.gain.mean < tuned.gain.high
     assert tuned.setting.window == 0
+
+
+def test_each_conditions_gain_lies_between_its_single_runs(tuned):
+    table = tuned.conditions
+    assert (table["least"] - 1e-9 <= table["gain"]).all()
+    assert (table["gain"] <= table["most"] + 1e-9).all()
+    assert table["least"].min() < tuned.gain.mean < table["most"].max() < 1
 
 
 def test_the_verdict_sets_it_beside_the_presets_and_the_bound(tuned):
@@ -163,7 +176,31 @@ def test_phases_are_tuned_on_and_the_whole_traffic_confirms():
     weighted = 3 * mean("completion_us", incast(), None) + mean("completion_us", incast(3e6), None)
     assert found.figures["before"][1] == pytest.approx(weighted, rel=0.08)
     assert found.before[0].completion_us > found.after[0].completion_us > 4 * 8000 * 0.083
+    assert f"whole traffic takes {found.after[0].completion_us:,.0f} us" in found.reasons[0]
     assert "Mind the firmware." in found.cautions
+
+
+def condensed():
+    return incast(8e6).replace(phases=[(1.0, incast().traffic)])
+
+
+def test_the_whole_traffic_chooses_among_the_finalists():
+    scenario = condensed()
+    judge = Judge([scenario], None, Objective.of(limits={"completion_us": None}), conditions=[])
+    search = Search(judge, Space.of([scenario]), np.random.default_rng(0), Effort(100))
+    never, quick = (search.space.adopt(each) for each in (NEVER, quick_starts(scenario)[0]))
+    assert mean("cost_us", incast(8e6), never) > 1.5 * mean("cost_us", incast(8e6), quick)
+    assert reranked(search, [never, quick])[-1] == never
+
+
+@pytest.mark.parametrize(
+    ("wish", "limits", "words"),
+    [("completion_us", {"paused_us": "current"}, "time paused in"), ("cost_us", {}, "cost by")],
+)
+def test_a_setting_that_is_worse_on_the_whole_traffic_is_refused(wish, limits, words):
+    judge = Judge([condensed()], None, Objective.of(wish, limits))
+    assert words in refusal_on_whole(judge, confirmed(judge, NEVER).change)
+    assert refusal_on_whole(judge, confirmed(judge, None).change) is None
 
 
 def test_the_gradient_is_taken_on_the_phase_that_marks_though_another_is_heavier():
@@ -256,6 +293,7 @@ def test_the_command_writes_the_setting_that_it_scored(tmp_path):
     assert written.pmax == 0.2
     assert done.json["after"][0]["cost_us"] < done.json["before"][0]["cost_us"]
     assert sorted(map(str, (tmp_path / "out").iterdir())) == sorted(done.json["written"])
+    assert "Cost is completion time" in (tmp_path / "out" / "report.html").read_text("utf-8")
     again = run(*arguments)
     assert (again.code, "--force" in again.err) == (2, True)
     shown = run(*arguments[:4], "--retune", "--condition", "none").out

@@ -24,6 +24,17 @@ from difffabric.tuning.tuned import Tuned
 
 VERSION = 1
 _HOTTEST = 8
+# Under each table, for a reader who has not seen the manual; by a column or figure in it.
+_LEGENDS = {
+    "if put back": "If put back: how much worse the objective is with that knob alone as before. "
+    "The pull is the knob's share of the gradient on the way to the answer.",
+    "exposed_us": "One whole iteration. Exposed is the communication that computation does not "
+    "hide, and exposed_network_us the part of it that is due to the network.",
+    "fairness": "Cost is completion time, plus 10% for every 20 us that a byte waits in "
+    "queues, plus 10% for every 1% of the time that hosts are paused by PFC.",
+    "least": "Least and most are single runs, each beside the current setting on the same draw.",
+    "saved": "Completion with one trouble taken away. No setting beats the bound on these routes.",
+}
 
 
 class _Runs(NamedTuple):
@@ -51,11 +62,15 @@ def tuning_page(tuned: Tuned) -> str:
     )
     environment.filters |= {"table": lambda rows: Markup(table_html(rows)), "image": _image}
     first, setting = tuned.scenarios[0], None if tuned.keep else tuned.setting
+    shown = tuning.tables(tuned)
+    outcome = {title: rows for title, rows in shown.items() if {"knob", "figure"} & {*rows}}
     return environment.get_template("page.html").render(
         format_version=VERSION,
         version=version("difffabric"),
         tuned=tuned,
-        tables=list(tuning.tables(tuned).items()),
+        outcome=outcome,
+        evidence={title: rows for title, rows in shown.items() if title not in outcome},
+        legend=_legend,
         curve=tuning.plot_curve(tuned) if len(tuned.history) else None,
         runs=[_runs(each, setting) for each in tuned.scenarios],
         commands=[_commands(first, setting, to) for to in exports.FORMATS] if setting else [],
@@ -64,6 +79,11 @@ def tuning_page(tuned: Tuned) -> str:
         hottest=_hottest,
         plot_runs=plots.plot_runs,
     )
+
+
+def _legend(rows: pd.DataFrame) -> str:
+    names = {*rows, *rows.get("figure", ())}
+    return " ".join(text for name, text in _LEGENDS.items() if name in names)
 
 
 def _image(figure: Figure) -> str:

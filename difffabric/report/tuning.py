@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from difffabric.engine.results import SCALARS
 from difffabric.report import tables as shared
 from difffabric.traffic import iterations
 from difffabric.tuning.objectives import FIGURES
@@ -23,10 +24,11 @@ def tables(tuned: Tuned) -> dict[str, pd.DataFrame]:
     whose = "the best setting found" if tuned.keep else "the change"
     found = {
         "Changed knobs": _changes(tuned),
-        f"Before and after{condensed}": _figures(tuned),
-        "Training iterations": training(tuned),
-        "Bus bandwidth, GB/s": _longest_collectives(tuned),
-        f"Gain of {whose}, by condition": _percent(tuned.conditions, "gain", "low", "high"),
+        "Training iterations": _compared(training(tuned), tuned.keep),
+        "The whole traffic, in one run": _compared(_whole(tuned), tuned.keep),
+        f"{'Today' if tuned.keep else 'Before and after'}{condensed}": _figures(tuned),
+        "Bus bandwidth, GB/s": _compared(_longest_collectives(tuned), tuned.keep),
+        f"Gain of {whose}, by condition": _percent(tuned.conditions, "gain", "least", "most"),
         "Beside other settings, as given": _rivals(tuned),
         "What the rest is due to": _percent(tuned.what_if, "saved"),
     }
@@ -42,6 +44,16 @@ def training(tuned: Tuned) -> pd.DataFrame:
         for scenario, *runs in zip(tuned.scenarios, tuned.before, tuned.after, strict=True)
         for old, new in zip(*(iterations(scenario.traffic, r.finish_us) for r in runs), strict=True)
         for figure in ("iteration_us", "exposed_us", "exposed_network_us")
+    )
+
+
+def _whole(tuned: Tuned) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"scenario": scenario.name, "figure": figure}
+        | {"before": float(getattr(old, figure)), "after": float(getattr(new, figure))}
+        for scenario, old, new in zip(tuned.scenarios, tuned.before, tuned.after, strict=True)
+        for figure in SCALARS
+        if scenario.phases
     )
 
 
@@ -81,10 +93,16 @@ def _changes(tuned: Tuned) -> pd.DataFrame:
 
 
 def _figures(tuned: Tuned) -> pd.DataFrame:
-    table = tuned.figures
-    if tuned.keep:
+    floor = tuned.figures["figure"].map(lambda name: FIGURES[name].floor if name in FIGURES else 0)
+    return _compared(tuned.figures, tuned.keep, floor)
+
+
+def _compared(table: pd.DataFrame, keep: bool, floor: Any = 0) -> pd.DataFrame:
+    """With the change of each figure that was above its floor; or today's figures alone."""
+    if not len(table):
+        return table
+    if keep:
         return table.drop(columns="after").rename(columns={"before": "today"})
-    floor = table["figure"].map(lambda name: FIGURES[name].floor if name in FIGURES else 0)
     change = (table["after"] / table["before"] - 1).where(table["before"] > floor)
     return table.assign(change=[_share(each, "+") for each in change])
 
@@ -116,7 +134,7 @@ def tuned_html(tuned: Tuned) -> str:
 
 
 def plot_curve(tuned: Tuned) -> "Figure":
-    """Every candidate's score, and the best so far."""
+    """Every candidate's score, and the lowest so far."""
     from difffabric.report.canvas import BEFORE, COLOURS, FAINT, canvas, label
 
     figure, (axes,) = canvas(panel_inches=(7.0, 3.2))
@@ -124,7 +142,7 @@ def plot_curve(tuned: Tuned) -> "Figure":
     colours = (FAINT, COLOURS[2], COLOURS[0])
     for (stage, rows), colour in zip(history.groupby("stage", sort=False), colours, strict=False):
         axes.plot(rows.index + 1, rows["loss"], ".", color=colour, markersize=4, label=stage)
-    axes.step(history.index + 1, history["loss"].cummin(), "k", where="post", label="best so far")
+    axes.step(history.index + 1, history["loss"].cummin(), "k", where="post", label="lowest so far")
     axes.axhline(1, color=BEFORE, linestyle="--", linewidth=1, label="current setting")
     axes.set_ylim(0.95 * min(history["loss"].min(), 1), 1.25)
     label(axes, "The search", "candidates scored", "objective over today's, with penalties")

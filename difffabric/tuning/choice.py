@@ -10,7 +10,7 @@ from difffabric.tuning.search import Search, distinct
 from difffabric.tuning.space import put_back
 
 _MARGIN = 1.0  # standard errors by which a finalist must keep its limits, to keep them again
-_IDLE, _FREE = 0.01, 0.003  # a knob is put back if it seems worth less; all such, for this much
+_IDLE, FREE = 0.01, 0.003  # a knob is put back if it seems worth less; all such, for this much
 _TRIALS = 4  # finalists that may take the last test, if those before them break a limit
 
 
@@ -60,7 +60,7 @@ def trimmed(search: Search, setting: Setting) -> Setting:
     nested = [put_back(setting, idle[:count], today) for count in counts]
     scores = judge.score(nested, _meeting(search, len(nested)))
     loss = scores.change + search.penalty * scores.fault(_MARGIN)
-    return nested[np.flatnonzero(loss <= loss.min() + _FREE)[-1]]
+    return nested[np.flatnonzero(loss <= loss.min() + FREE)[-1]]
 
 
 def _meeting(search: Search, settings: int) -> list[Draw]:

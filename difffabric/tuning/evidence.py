@@ -1,7 +1,6 @@
 """The runs behind a verdict, as tables. All are on seeds that the search never saw."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,9 @@ import pandas as pd
 
 from difffabric.dcqcn.setting import Setting
 from difffabric.engine.model import build
-from difffabric.engine.results import Result
 from difffabric.tuning.causes import WHAT_IF, bound_us
 from difffabric.tuning.descent import pulls
-from difffabric.tuning.judge import Judge, Part
+from difffabric.tuning.judge import Judge
 from difffabric.tuning.objectives import COMPLETION, FIGURES
 from difffabric.tuning.scores import Scores
 from difffabric.tuning.space import Space, put_back
@@ -33,10 +31,12 @@ def figures(judge: Judge, scores: Scores, after: int) -> pd.DataFrame:
 
 
 def by_condition(scores: Scores) -> pd.DataFrame:
+    """With the least and the most of single runs: a condition has too few for an interval."""
+    gains = -np.expm1(scores.changes[1]) + 0.0
     return pd.DataFrame(
-        {"condition": condition.name, "runs": int((scores.strata[row] > 0).sum())}
-        | dict(zip(("gain", "low", "high"), scores.gain(1, row), strict=True))
-        for row, condition in enumerate(scores.drawn)
+        {"condition": condition.name, "runs": int(mine.sum()), "gain": scores.gain(1, row).mean}
+        | {"least": gains[mine].min(), "most": gains[mine].max()}
+        for row, (condition, mine) in enumerate(zip(scores.drawn, scores.strata > 0, strict=True))
     )
 
 
@@ -115,23 +115,6 @@ def what_if(judge: Judge, answer: Setting | None, seeds: int) -> pd.DataFrame:
             saved = 1 - np.divide(totals, max(totals[0], 1e-9))
         rows += zip([scenario.name] * len(names), names, totals, saved, strict=True)
     return pd.DataFrame(rows, columns=WHAT_IF_COLUMNS)
-
-
-def whole_runs(judge: Judge, answer: Setting | None) -> list[Sequence[Result]]:
-    """Before and after, on each scenario's whole traffic and one seed."""
-    (draw,) = judge.draws(1, 0)
-    own = {part.scenario: part for part in judge.parts}
-    parts = [own.get(each) or Part(each, owner) for owner, each in enumerate(judge.scenarios)]
-    settings = [None] if answer is None else [None, answer]
-    jobs = [(part, setting, draw.seed) for setting in settings for part in parts]
-    answers = judge.run(
-        jobs, lambda i: build(jobs[i][0].scenario, pool_scale=jobs[i][0].pool_scale)
-    )
-    results = [
-        replace(result, scenario=part.scenario)
-        for (part, _, _), (_, result) in zip(jobs, answers, strict=True)
-    ]
-    return [results[: len(parts)], results[-len(parts) :]]
 
 
 def _true(scores: Scores, setting: int) -> np.ndarray:

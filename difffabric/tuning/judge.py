@@ -89,6 +89,19 @@ class Judge:
     def is_dcqcn(self) -> bool:
         return isinstance(self.law, tuple(map(type, LAWS.values())))
 
+    def on_whole(self) -> "Judge":
+        """A judge of the whole traffic as given. A limit in numbers is the phases', so it goes."""
+        limits = {figure: None for figure, most in self.objective.limits.items() if most is None}
+        return Judge(
+            [each.replace(phases=()) for each in self.scenarios],
+            self.weights.tolist(),
+            replace(self.objective, limits={**limits}),
+            conditions=[],
+            mode=self.law,
+            seed=int(self._random.integers(2**31)),
+            grouped=self._grouped,
+        )
+
     def size_up(self) -> float:
         """Run the current setting once. Gives a run's rough time, from its count of steps."""
         jobs, seconds = [(part, None, 0) for part in self.parts], 0.0

@@ -29,7 +29,7 @@ class Tuned:
     interrupted: bool
     figures: pd.DataFrame  # scenario, figure, before, after; of the phases, where there are any
     changes: pd.DataFrame  # knob, before, after, put_back, pull
-    conditions: pd.DataFrame  # condition, runs, gain, low, high
+    conditions: pd.DataFrame  # condition, runs, gain, least, most
     rivals: pd.DataFrame  # the current setting, each stage's best and the presets, as given
     what_if: pd.DataFrame  # scenario, what_if, completion_us, saved
     runs: int

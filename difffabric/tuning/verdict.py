@@ -5,8 +5,7 @@ from collections.abc import Mapping
 import pandas as pd
 
 from difffabric.dcqcn.setting import Setting
-from difffabric.tuning import choice, evidence, wording
-from difffabric.tuning.objectives import COMPLETION
+from difffabric.tuning import choice, evidence, whole, wording
 from difffabric.tuning.search import Search
 from difffabric.tuning.tuned import Tuned
 
@@ -19,15 +18,16 @@ def conclude(
     """After an interruption, only the runs that the advice itself needs are made."""
     judge, scenarios = search.judge, search.judge.scenarios
     finalists = choice.ranked(search)
-    if not interrupted:
+    if not interrupted and any(each.phases for each in scenarios):
+        finalists = whole.reranked(search, finalists)
+    elif not interrupted:
         finalists.insert(0, choice.trimmed(search, finalists[0]))
     best, scores = choice.put_to_test(search, finalists)
     refusal = wording.refusal(scores, scenarios, worth)
 
     search.announce("confirming")
-    before, after = evidence.whole_runs(judge, None if refusal else best)
-    if not refusal and judge.objective.limits.get(COMPLETION, 0) is None:
-        refusal = wording.refusal_on_whole(before, after)
+    before, after, change = whole.confirmed(judge, None if refusal else best)
+    refusal = refusal or wording.refusal_on_whole(judge, change)
     answer = scenarios[0].setting if refusal else best
 
     search.announce("reasons")
@@ -41,7 +41,8 @@ def conclude(
         ours = {"best found" if refusal else "tuned": best}
         rivals = evidence.rivals(judge, {**ours, **stages, **presets}, seeds)
         what_if = evidence.what_if(judge, None if refusal else best, seeds)
-    reasons = [*wording.reasons(changes, what_if, before, bool(refusal))]
+    reasons = [] if refusal else [*wording.on_whole(judge, before, after, change)]
+    reasons += wording.reasons(changes, what_if, before, bool(refusal))
     reasons += [] if refusal else wording.prices(scores, scenarios, answer)
     reasons += wording.better_presets(rivals, presets) if seeds else []
     if not refusal:
@@ -70,6 +71,6 @@ def conclude(
         best=best,
         history=search.history(),
         scenarios=scenarios,
-        before=tuple(before),
-        after=tuple(before if refusal else after),
+        before=before,
+        after=before if refusal else after,
     )

@@ -8,6 +8,8 @@ import pandas as pd
 from difffabric.dcqcn.setting import Setting
 from difffabric.engine.results import Result
 from difffabric.scenario import Scenario
+from difffabric.tuning.judge import Judge
+from difffabric.tuning.objectives import Objective
 from difffabric.tuning.scores import CONFIDENCE, SLACK, Scores
 
 _NOTABLE = 0.02  # a smaller effect gets no sentence
@@ -44,17 +46,49 @@ def refusal(scores: Scores, scenarios: Sequence[Scenario], worth: float) -> str 
     return None
 
 
-def refusal_on_whole(before: Sequence[Result], after: Sequence[Result]) -> str | None:
-    """A setting that was tuned on phases must not slow the traffic that they stand for."""
-    for old, new in zip(before, after, strict=True):
-        scenario = old._scenario()
-        if scenario.phases and new.completion_us > (1 + SLACK) * old.completion_us:
+def refusal_on_whole(judge: Judge, change: np.ndarray) -> str | None:
+    """A setting that was tuned on phases must not be worse on the traffic that they stand for,
+    in the objective or in a figure that is limited to today's. `change[scenario, figure]`.
+    """
+    objective = judge.objective
+    phased = [index for index, each in enumerate(judge.scenarios) if each.phases]
+    losses = [
+        (f"{objective.figures[figure].label} in {judge.scenarios[i].name}", change[i, figure])
+        for i in phased
+        for figure, most in objective.limits.items()
+        if most is None
+    ]
+    losses += [(objective.label, judge.weights @ change @ objective.weights)] * bool(phased)
+    for what, loss in losses:
+        if loss > SLACK:
             return (
-                f"the best setting for the phases of {scenario.name} takes "
-                f"{new.completion_us:,.0f} us on its whole traffic, against "
-                f"{old.completion_us:,.0f} us today."
+                f"the best setting for the condensed phases worsens {what} by "
+                f"{np.expm1(loss):.1%} in a run of the whole traffic."
             )
     return None
+
+
+def on_whole(
+    judge: Judge, before: Sequence[Result], after: Sequence[Result], change: np.ndarray
+) -> Iterator[str]:
+    """Phases leave out computation and overlap, so their gain is not that of an iteration."""
+    for scenario, old, new, by_figure in zip(judge.scenarios, before, after, change, strict=True):
+        if scenario.phases and old.finished and new.finished:
+            lost = _worsened(judge.objective, by_figure)
+            yield (
+                f"That is on the condensed phases of {scenario.name}. One run of its whole traffic "
+                f"takes {new.completion_us:,.0f} us, against {old.completion_us:,.0f} us today "
+                f"({new.completion_us / old.completion_us - 1:+.1%})"
+                f"{f'; there the change worsens {lost}' if lost else ''}."
+            )
+
+
+def _worsened(objective: Objective, change: np.ndarray) -> str:
+    worse = np.expm1(change)
+    return " and ".join(
+        f"{objective.figures[index].label} by {worse[index]:.0%}"
+        for index in np.flatnonzero(worse > _STRONG)
+    )
 
 
 def advice(scores: Scores, knobs: int) -> str:
@@ -106,15 +140,11 @@ def reasons(
 def prices(scores: Scores, scenarios: Sequence[Scenario], answer: Setting) -> Iterator[str]:
     """What the change gives up: figures that get clearly worse, and room for more senders."""
     objective = scores.objective
-    worse = np.expm1(objective.badness(scores.given(1)) - objective.badness(scores.given(0)))
-    for scenario, by_figure in zip(scenarios, worse, strict=True):
-        lost = [
-            f"{objective.figures[index].label} by {by_figure[index]:.0%}"
-            for index in np.flatnonzero(by_figure > _STRONG)
-        ]
-        if lost and scores.finished[0].all():
+    change = objective.badness(scores.given(1)) - objective.badness(scores.given(0))
+    for scenario, by_figure in zip(scenarios, change, strict=True):
+        if (lost := _worsened(objective, by_figure)) and scores.finished[0].all():
             where = f" in {scenario.name}" if len(scenarios) > 1 else ""
-            yield f"It worsens {' and '.join(lost)}{where}; a limit on a figure prevents that."
+            yield f"It worsens {lost}{where}; a limit on a figure prevents that."
     first, floor_mbps = scenarios[0], float(answer.min_rate_mbps)
     if floor_mbps > first.setting.min_rate_mbps:
         flows = 1000 * first.fabric.host_gbps / floor_mbps
