@@ -138,7 +138,7 @@ def scale(_):
 
 
 def growth(_):
-    table = pd.DataFrame([measure("grown", str(leaves)) for leaves in (16, 160)])
+    table = pd.DataFrame([measure("grown", str(leaves)) for leaves in (16, 160)], dtype=float)
     table.loc["ratio"] = table.iloc[1] / table.iloc[0]
     show("Ten times the connections", table)
 
