@@ -87,6 +87,8 @@ def _locally(
     count, devices, x64 = len(members), lanes(), jax.config.jax_enable_x64
     if on_cpu():
         width = width or 1
+        if len(devices) < count < 2 * len(devices):  # all at once, so that no core idles at the end
+            devices = devices[:1] * count
     else:  # a power of two, so that few batch sizes compile
         width = min(width or _WIDEST, 1 << ((count - 1) // len(devices)).bit_length())
     padded = take(members, np.arange(count + -count % width).clip(max=count - 1))

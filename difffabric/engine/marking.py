@@ -54,7 +54,8 @@ class History(NamedTuple):
     def empty(cls, network: Network, hops: int, slots: int, smooth: bool) -> "History":
         lag = jnp.zeros(slots, int)
         if smooth:
-            return cls(*[jnp.zeros(0)] * 3, (jnp.zeros((hops, slots)),) * 3, lag)
+            none = jnp.zeros(0)
+            return cls(none, none, none, (jnp.zeros((hops, slots)),) * 3, lag)
         chance = jnp.zeros(network.history * network.ports)
         return cls(chance, chance, jnp.zeros(network.return_history * slots), (), lag)
 
