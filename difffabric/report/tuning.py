@@ -159,8 +159,9 @@ def plot_front(front: pd.DataFrame) -> "Figure":
     axes.plot(front[x], front[y], ".", color=FAINT, markersize=4, label="tried")
     axes.plot(best[x], best[y], "o-", color=AFTER, markersize=4, label="front")
     axes.plot(named[x], named[y], "s", color=BEFORE, markersize=4, label="current and presets")
-    for name, at_x, at_y in named[["name", x, y]].drop_duplicates([x, y]).itertuples(index=False):
-        axes.annotate(name, (at_x, at_y), (4, 3), textcoords="offset points", fontsize=8)
+    for at, names in named.groupby([x, y])["name"]:
+        text, place = ", ".join(names), tuple(np.array(at))
+        axes.annotate(text, place, (2, 3), textcoords="offset points", fontsize=8, rotation=50)
     axes.set_xscale("symlog", linthresh=1)
     axes.set_xlim(left=0.8 * front[x].min())
     axes.set_ylim(0.97 * best[y].min(), 1.8 * best[y].min())

@@ -1,9 +1,10 @@
 """The trade-off between completion time and queueing, as a front."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float
 
 from difffabric.dcqcn.setting import Setting
 from difffabric.errors import InputError
@@ -12,12 +13,15 @@ from difffabric.tuning.descent import Descent
 from difffabric.tuning.effort import GRADIENT_RUNS, Effort
 from difffabric.tuning.judge import Judge
 from difffabric.tuning.objectives import FIGURES, Objective
+from difffabric.tuning.scores import Draw
 from difffabric.tuning.search import distinct
 from difffabric.tuning.space import Bounds, Space
 from difffabric.tuning.starts import presets, quick_starts
 
 _QUEUE_WEIGHTS = (0.0, 0.02, 0.08, 0.3)  # one descent for each; completion time has the rest
-_SCATTER = 0.12  # of a knob's range, around the descents' iterates
+_AXES = ["queue_delay_us", "completion_us"]
+_GENERATIONS = 10
+_SCATTER = 0.15  # of a knob's range
 
 
 def front(
@@ -34,38 +38,74 @@ def front(
     """A row for each setting, by queueing delay; `on_front` marks those that no other beats in
     both that and completion time.
 
-    Descents that weigh queueing differently go side by side. Their iterates, points around those,
-    the presets and `also` are then run as one batch in sampled mode, on the fabric as given.
+    Descents that weigh queueing differently find first points, and the front is then bred from its
+    own members. All that were ever on it, the presets and `also` end in one batch, on new seeds.
     """
     if not 0 < effort <= 1000:
         raise InputError("the effort must be above 0 and at most 1,000")
     progress = progress or (lambda done: None)
     judge = Judge([scenario], None, Objective.of(), conditions=[], seed=seed)
     space = Space.of([scenario], knobs=knobs, freeze=freeze, bounds=bounds)
-    runs = Effort.of(judge.size_up(), effort).runs / 2
+    runs = Effort.of(judge.size_up(), effort).runs
+    named = {"current": scenario.setting, **presets(scenario), **(also or {})}
+    random, draws = np.random.default_rng([seed, 1]), judge.draws(2)
+    brood = max(int(0.6 * runs / _GENERATIONS / len(draws)), 2)
+
+    best: list[Setting] = []
+    found: list[Setting] = []
+    figures = np.empty((0, 2))
+    young = [*map(space.adopt, named.values()), *_descended(judge, space, 0.2 * runs)]
+    for generation in range(_GENERATIONS):
+        progress((generation + 1) / (_GENERATIONS + 2))
+        figures = np.vstack([figures, _scored(judge, young, draws)[_AXES]])
+        kept = np.flatnonzero(_unbeaten(figures))
+        best, figures = [(best + young)[place] for place in kept], figures[kept]
+        found += best
+        parents = np.array([*map(space.encode, best or young)])
+        young = [*map(space.snap, _children(parents, brood, random))]
+
+    known = [each.to_dict() for each in named.values()]
+    settings = [*named.values(), *(each for each in distinct(found) if each.to_dict() not in known)]
+    table = _scored(judge, settings, judge.draws(3))
+    table.insert(0, "name", [*named, *[""] * (len(settings) - len(named))])
+    table.insert(1, "on_front", _unbeaten(table[_AXES].to_numpy()))
+    table = table.join(pd.DataFrame([each.to_dict() for each in settings]))
+    return table.dropna(subset=_AXES).sort_values(_AXES, ignore_index=True)
+
+
+def _descended(judge: Judge, space: Space, runs: float) -> list[Setting]:
     wishes = [{"completion_us": 1 - each, "queue_delay_us": each} for each in _QUEUE_WEIGHTS]
     weights = np.array([[Objective.of(wish).weights] for wish in wishes])
-    quick, _, deep = quick_starts(scenario)
-    steps = max(int(runs / len(weights) / GRADIENT_RUNS / 2), 1)
+    quick, _, deep = quick_starts(space.scenarios[0])
+    steps = max(int(runs / len(weights) / GRADIENT_RUNS), 1)
     descent = Descent(judge, space, [deep, deep, quick, quick], steps)
     points = [*descent.points]
-    for step, draw in enumerate(judge.draws(steps)):
-        progress(0.5 * step / steps)
+    for draw in judge.draws(steps):
         descent.step(weights, draw)
         points += [*descent.points]
+    return distinct([*map(space.snap, points)])
 
-    random, draws = np.random.default_rng([seed, 1]), judge.draws(3)
-    near = random.choice(points, int(runs / len(draws)))
-    found = [*map(space.snap, [*points, *random.normal(near, _SCATTER)])]
-    named = {"current": scenario.setting, **presets(scenario), **(also or {})}
-    settings = [*named.values(), *distinct(found)]
-    progress(0.5)
+
+def _scored(judge: Judge, settings: Sequence[Setting], draws: Sequence[Draw]) -> pd.DataFrame:
+    """Mean figures. A setting that leaves a run unfinished has none."""
     scores = judge.score(settings, draws)
-    table = pd.DataFrame(scores.figures.mean(axis=1)[:, 0], columns=list(FIGURES))
-    table.insert(0, "name", [*named, *[""] * (len(settings) - len(named))])
-    table = table.join(pd.DataFrame([each.to_dict() for each in settings]))
-    table = table[scores.finished.all(axis=1)]
-    table = table.sort_values(["queue_delay_us", "completion_us"], ignore_index=True)
-    fastest_before = table["completion_us"].cummin().shift(fill_value=np.inf)
-    table.insert(1, "on_front", table["completion_us"] < fastest_before)
-    return table
+    means = np.where(
+        scores.finished.all(axis=1)[:, None], scores.figures.mean(axis=1)[:, 0], np.nan
+    )
+    return pd.DataFrame(means, columns=list(FIGURES))
+
+
+def _unbeaten(figures: Float[np.ndarray, "setting 2"]) -> Bool[np.ndarray, " setting"]:
+    """Of equal rows, only the first."""
+    order = np.lexsort(figures.T[::-1])
+    second = np.nan_to_num(figures[order, 1], nan=np.inf)
+    least_before = np.minimum.accumulate([np.inf, *second[:-1]])
+    return (second < least_before)[np.argsort(order)]
+
+
+def _children(parents: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
+    """Each lies between two parents, but for some of its knobs, which are scattered."""
+    first, second = random.choice(parents, (2, count))
+    moved = random.random(first.shape) < 0.4
+    between = first + 0.5 * random.random((count, 1)) * (second - first)
+    return between + moved * random.normal(0, _SCATTER, first.shape)
