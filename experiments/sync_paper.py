@@ -26,8 +26,10 @@ if "headline" in results.parts:
     print("At their best rates:", gain(comparison, ours))
 
 if "stragglers" in results.parts:
-    learners = {"its learner here": results.policies("rlp", job, learner="rlp"), "ours": ours}
-    everyone, rows = learners["its learner here"] | ours, {}
+    theirs = results.policies("rlp", job, learner="rlp")
+    unpolished = results.policies("unpolished", job, polish=False)
+    learners = {"its learner here": theirs, "ours, unpolished": unpolished, "ours": ours}
+    everyone, rows = theirs | unpolished | ours, {}
 
     def row(comparison, among, paper=None):
         return {"paper": paper} | {k: gain(comparison, v, among) for k, v in learners.items()}

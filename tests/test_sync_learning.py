@@ -9,9 +9,11 @@ from sync_support import WORKERS, blobs, tiny_job
 from difffabric import InputError, load_job, sync
 from difffabric.fabric.builders import star
 from difffabric.sync import Action, Policy, baselines, episode, training
+from difffabric.sync.agent import Agent, reward
 from difffabric.sync.codesign import CoDesign
 from difffabric.sync.episode import Purpose
 from difffabric.sync.ledger import Arrival
+from difffabric.sync.polish import Polished
 from difffabric.sync.qlambda import QLambda, lambda_returns
 
 JOB = """
@@ -67,7 +69,7 @@ PUZZLE = {
 
 def test_the_learner_finds_a_known_best_policy(job, tmp_path):
     """Time costs, so nobody should wait; and of the gradients, just the stale ones should go."""
-    trained = sync.train(job, rounds=60, reward=paid_for_fresh_gradients, **PUZZLE)
+    trained = sync.train(job, rounds=60, reward=paid_for_fresh_gradients, polish=False, **PUZZLE)
     trained.policy.save(tmp_path)
     with pytest.raises(InputError, match="pass features="):
         Policy.load(tmp_path)
@@ -76,6 +78,21 @@ def test_the_learner_finds_a_known_best_policy(job, tmp_path):
     answers = [server.arrived(sender, now_ms, **PLAIN) for now_ms, sender in enumerate(senders, 1)]
     assert [answer.release for answer in answers] == [[sender] for sender in senders]
     assert [answer.weight for answer in answers] == [1, 1, 1, 1, 1, 1, 0, 1, 1, 0]
+
+
+def test_polishing_alone_learns_what_pays_only_over_a_whole_run(job):
+    """The untrained network drops every gradient, and so never reaches the target."""
+    job, agent = job.at_rate(0.05), Agent(few_features, (Action("idle", 0), Action("idle", 1)))
+    learner = Polished(agent, reward, QLambda(agent), share=1.0)
+    key = jax.random.key(0)
+    untrained = learner.init(job, key)
+    polished, _ = jax.jit(training.learn)((untrained, key), job, learner, 0, 10, 10)
+    policies = {
+        name: Policy(learner.params(learning), agent, WORKERS)
+        for name, learning in [("untrained", untrained), ("polished", polished)]
+    }
+    table = sync.compare(job, policies, episodes=8, baselines=[]).table.set_index("policy")
+    assert table.reached.to_dict() == {"polished": 1, "untrained": 0}
 
 
 def test_the_papers_learner_comes_to_prefer_releasing_when_only_time_counts(job):
@@ -209,12 +226,12 @@ def test_a_users_mistake_exits_with_one_message(source, tmp_path, arguments, com
 
 def test_the_whole_loop_vmaps_over_seeds_and_lowers_for_cuda_and_tpu(monkeypatch):
     job = tiny_job(sync.FabricNetwork.of(star(WORKERS + 1), 1e5))
-    learner = CoDesign.of(job, QLambda())
+    learner = Polished.of(CoDesign.of(job, QLambda()))
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
 
     def whole(key):
         learning, _ = training.learn((learner.init(job, key), key), job, learner, 0, 10, 10)
-        return learner.params(learning), learning.point
+        return learner.params(learning), learning.learning.point
 
     seeds = jax.random.split(jax.random.key(0), 3)
     exported = jax.export.export(jax.jit(jax.vmap(whole)), platforms=["cuda", "tpu"])(seeds)

@@ -45,6 +45,9 @@ def train(
         int | None, typer.Option(min=1, max=10**9, metavar="N", help="Train longer or shorter.")
     ] = None,
     learner: Annotated[str, typer.Option(help="q-lambda, or the paper's: rlp.")] = "q-lambda",
+    polish: Annotated[
+        bool, typer.Option(help="End q-lambda with evolution strategies on whole runs.")
+    ] = True,
     codesign: Annotated[
         bool, typer.Option("--codesign", help="Tune DCQCN too, and write setting.toml.")
     ] = False,
@@ -75,6 +78,7 @@ def train(
             seed=numbers,
             learner=learner,
             rounds=rounds,
+            polish=polish,
             codesign=codesign,
             checkpoint=out / CHECKPOINT,
             progress=update,

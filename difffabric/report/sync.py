@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from difffabric.report.canvas import AFTER, BEFORE, FAINT, canvas, label
@@ -13,6 +14,7 @@ from difffabric.sync.comparison import Comparison
 from difffabric.sync.training import Trained
 
 _TIMELINE_PUSHES = 8  # for each worker, on average
+_DOING = {"computing": AFTER, "dropped or cancelled": FAINT, "sending": BEFORE, "waiting": "white"}
 
 
 def plot_training(trained: Trained) -> Figure:
@@ -44,8 +46,10 @@ def plot_comparison(
     workers = comparison.job.cluster.workers
     window_ms = _TIMELINE_PUSHES * workers * comparison.job.push_ms
     for axes, (name, steps) in zip(lanes, timelines.items(), strict=True):
-        _draw_workers(axes, steps, workers, window_ms, legend=axes is lanes[-1])
+        _draw_workers(axes, steps, workers, window_ms)
         label(axes, name, "ms", "worker")
+    keys = [Patch(facecolor=colour, edgecolor=FAINT) for colour in _DOING.values()]
+    figure.legend(keys, _DOING, loc="outside lower right", ncols=4, frameon=False, fontsize=8)
     return figure
 
 
@@ -68,26 +72,20 @@ def _draw_means(axes: Axes, comparison: Comparison) -> None:
     label(axes, "Mean time to the target, with 95% intervals", "ms")
 
 
-def _draw_workers(
-    axes: Axes, steps: pd.DataFrame, workers: int, window_ms: float, legend: bool
-) -> None:
+def _draw_workers(axes: Axes, steps: pd.DataFrame, workers: int, window_ms: float) -> None:
     """From the middle of the run. What is left blank is waiting."""
     start_ms = max((steps.end_ms.max() - window_ms) / 2, 0)
     steps = steps[(steps.end_ms > start_ms) & (steps.pull_ms < start_ms + window_ms)]
     wasted = steps.weight == 0
     spans = [
-        ("computing", AFTER, steps[~wasted], "compute_ms", "push_ms"),
-        ("dropped or cancelled", FAINT, steps[wasted], "compute_ms", "push_ms"),
-        ("sending", BEFORE, steps, "pull_ms", "compute_ms"),
-        ("", BEFORE, steps, "push_ms", "end_ms"),
+        ("computing", steps[~wasted], "compute_ms", "push_ms"),
+        ("dropped or cancelled", steps[wasted], "compute_ms", "push_ms"),
+        ("sending", steps, "pull_ms", "compute_ms"),
+        ("sending", steps, "push_ms", "end_ms"),
     ]
-    for name, colour, rows, begin, end in spans:
-        widths = rows[end] - rows[begin]
+    for doing, rows, begin, end in spans:
+        widths, colour = rows[end] - rows[begin], _DOING[doing]
         axes.barh(rows.worker, widths, left=rows[begin], color=colour, edgecolor="white", lw=0.3)
-        if legend and name:
-            axes.fill([], [], color=colour, label=name)
-    if legend:
-        axes.fill([], [], facecolor="white", edgecolor=FAINT, label="waiting")
     axes.set(xlim=(start_ms, start_ms + window_ms), ylim=(-0.6, workers - 0.4))
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(False)

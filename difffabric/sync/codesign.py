@@ -116,11 +116,14 @@ class CoDesign(Learner):
     def params(self, learning: Design) -> PyTree:
         return self.learner.params(learning.learning)
 
+    def changed(self, job: Job, learning: Design) -> Job:
+        return _under(job, self.space.decode(learning.point))
+
     def round(
         self, job: Job, learning: Design, key: PRNGKeyArray, done: Array
     ) -> tuple[Design, Tally]:
         inner, point, optimizer = learning
-        job = _under(job, self.space.decode(point))
+        job = self.changed(job, learning)
         network: Any = job.network
         in_flight = jax.vmap(network.adopt)(inner.runs.state.workers.network)
         inner = eqx.tree_at(lambda inner: inner.runs.state.workers.network, inner, in_flight)

@@ -21,7 +21,7 @@ class Tally(NamedTuple):
     pushes: Float[Array, ""]
     runs: Float[Array, ""]  # that ended
     reached: Float[Array, ""]
-    time_ms: Float[Array, ""]  # of those runs; one that missed counts at the cap
+    time_ms: Float[Array, ""]  # of those runs; one that missed or was given up counts at the cap
 
     @classmethod
     def of(cls, job: Job, pushes: Array, runs: State) -> Self:
@@ -49,6 +49,17 @@ class Learner(eqx.Module):
     @abstractmethod
     def params(self, learning: Any) -> PyTree:
         """The Q-network's parameters, for a policy."""
+
+    def changed(self, job: Job, learning: Any) -> Job:
+        """The job that the policy is meant for, if the learner changes that too."""
+        return job
+
+
+def side_by_side(function: Callable, *members: PyTree) -> PyTree:
+    """`vmap` on an accelerator. A CPU is faster with one member after another."""
+    if jax.default_backend() == "cpu":
+        return jax.lax.map(lambda each: function(*each), members)
+    return jax.vmap(function)(*members)
 
 
 def ended_run(job: Job, key: PRNGKeyArray) -> State:

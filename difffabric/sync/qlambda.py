@@ -14,7 +14,7 @@ from difffabric.sync import env
 from difffabric.sync.agent import Agent, Transition, pick, probe_loss, reward
 from difffabric.sync.env import Job, State
 from difffabric.sync.episode import Push, as_pytree
-from difffabric.sync.learner import Learner, Tally, chosen, ended_run, epsilon_greedy
+from difffabric.sync.learner import Learner, Tally, chosen, ended_run, epsilon_greedy, side_by_side
 
 
 class Run(NamedTuple):
@@ -84,11 +84,8 @@ class QLambda(Learner):
         # Checks of accuracy cost more than the steps between them, and only end a run.
         job = eqx.tree_at(lambda job: job.task.check_every, job, self.steps)
         epsilon = jnp.maximum(1 - 2.5 * done, self.last_epsilon)
-        runs, lessons, log = jax.lax.map(
-            lambda each: self._explore(job, learning.params, epsilon, *each),
-            (learning.runs, jax.random.split(key, self.runs)),
-            batch_size=None if jax.default_backend() == "cpu" else self.runs,
-        )
+        explore = partial(self._explore, job, learning.params, epsilon)
+        runs, lessons, log = side_by_side(explore, learning.runs, jax.random.split(key, self.runs))
 
         def update(carry: tuple[PyTree, optax.OptState], batch: Lessons) -> tuple[tuple, None]:
             params, optimizer = carry

@@ -27,6 +27,7 @@ from difffabric.sync.episode import Purpose
 from difffabric.sync.learner import Learner, Tally
 from difffabric.sync.ledger import Ledger, Rule
 from difffabric.sync.policy import Policy
+from difffabric.sync.polish import Polished
 from difffabric.sync.qlambda import QLambda
 from difffabric.sync.rlp import Rlp
 
@@ -76,19 +77,23 @@ def train(
     reward: Callable[[Transition], Array] | None = None,
     actions: Sequence[Rule] | None = None,
     q_network: Callable[[int, Actions, nnx.Rngs], nnx.Module] | None = None,
+    polish: bool = True,
     codesign: bool = False,
     checkpoint: PathLike | None = None,
     progress: Callable[[float], None] | None = None,
 ) -> Trained:
     """Learn when to release workers. Several seeds run side by side, on every core and device.
 
-    `features`, `reward`, `actions` and `q_network` replace the learner's own. With `codesign`,
-    the fabric's DCQCN knobs are tuned in the same rounds. `checkpoint` is a file that progress
+    `features`, `reward`, `actions` and `q_network` replace the learner's own. With `polish`,
+    the last rounds of `q-lambda` improve the Q-network on whole runs. With `codesign`, the
+    fabric's DCQCN knobs are tuned in the Q-learning rounds. `checkpoint` is a file that progress
     is saved to; if it exists, training resumes from it, and ends as if it had never stopped.
     """
     seeds = tuple(np.atleast_1d(seed).tolist())
     chosen = _learner(learner, reward, features=features, actions=actions, q_network=q_network)
-    chosen = CoDesign.of(job, chosen) if codesign else chosen
+    designer = CoDesign.of(job, chosen) if codesign else None
+    polish = polish and isinstance(chosen, QLambda)
+    chosen = Polished.of(designer or chosen) if polish else designer or chosen
     rounds = chosen.rounds if rounds is None else rounds
     if rounds < 1 or not seeds:
         raise InputError("training needs a seed, and 1 round or more")
@@ -108,9 +113,10 @@ def train(
     members = [batch.take(learning, place) for place in range(len(seeds))]
     policies = [Policy(chosen.params(each), chosen.agent, job.cluster.workers) for each in members]
     settings = []
-    if isinstance(chosen, CoDesign):
+    if designer:
+        designs = [each.learning for each in members] if polish else members
         settings = [
-            chosen.choose(job, *each) for each in zip(members, policies, seeds, strict=True)
+            designer.choose(job, *each) for each in zip(designs, policies, seeds, strict=True)
         ]
     return Trained(seeds, tuple(policies), tuple(settings), _history(seeds, ends[1:], tallies))
 
