@@ -2,7 +2,8 @@
 
 python experiments/sync_rates.py [--out DIR]
 
-Policies are trained at each rate. The picture is written to DIR/sync-rates.png.
+The policies are those trained at the example's rate, with no retraining.
+The picture is written to DIR/sync-rates.png.
 """
 
 from dataclasses import replace
@@ -18,6 +19,7 @@ from difffabric.report.canvas import FAINT, canvas, label, png
 RATES = [0.05, 0.1, 0.16, 0.2, 0.28]
 
 results, job = Results(__doc__, []), load_job("rlp-paper")
+ours = results.policies("learned", job)
 everything = results.compare("paper", job, {})
 tuned = everything.best(name for name in everything.baselines if name.endswith("-tuned"))
 tuned_runs = everything.runs[everything.runs.policy == tuned]
@@ -26,7 +28,6 @@ rivals = {"the best of BSP, ASP and SSP": CLASSIC, "the best baseline at its own
 rows, gains = {}, []
 for rate in RATES:
     at_rate, name = job.at_rate(rate), f"rate-{rate}"
-    ours = results.policies("learned" if rate == job.task.learning_rate else name, at_rate)
     comparison = results.compare(name, at_rate, ours, CLASSIC, tuned=False)
     comparison = replace(
         comparison,
