@@ -24,6 +24,7 @@ from difffabric.sync.arrays import filled, plain, read_arrays, write_arrays
 from difffabric.sync.codesign import CoDesign
 from difffabric.sync.env import Job
 from difffabric.sync.episode import Purpose
+from difffabric.sync.fabric_network import FabricNetwork
 from difffabric.sync.learner import Learner, Tally
 from difffabric.sync.ledger import Ledger, Rule
 from difffabric.sync.policy import Policy
@@ -94,7 +95,8 @@ def train(
     designer = CoDesign.of(job, chosen) if codesign else None
     polish = polish and isinstance(chosen, QLambda)
     chosen = Polished.of(designer or chosen) if polish else designer or chosen
-    rounds = chosen.rounds if rounds is None else rounds
+    if rounds is None:  # whole runs take twice as long to simulate on a fabric
+        rounds = chosen.rounds // (2 if polish and isinstance(job.network, FabricNetwork) else 1)
     if rounds < 1 or not seeds:
         raise InputError("training needs a seed, and 1 round or more")
     keys = batch.stack([Purpose.TRAINING.key(each) for each in seeds])
