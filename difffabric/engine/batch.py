@@ -84,7 +84,7 @@ def _locally(
     width: int | None,
     progress: Callable[[float], None] | None,
 ) -> Packed:
-    count, devices, x64 = len(members), lanes(), jax.config.jax_enable_x64
+    count, devices, x64 = len(members), lanes(), jax.config.read("jax_enable_x64")
     if on_cpu():
         width = width or 1
         if len(devices) < count < 2 * len(devices):  # all at once, so that no core idles at the end

@@ -40,7 +40,7 @@ _built: WeakKeyDictionary[Scenario, dict[tuple[int, bool], Model]] = WeakKeyDict
 def build(scenario: Scenario, *, pool_scale: int = 1) -> Model:
     """The scenario's arrays. `pool_scale` widens the pool of slots for lone messages."""
     check_scenario(scenario)
-    models, key = _built.setdefault(scenario, {}), (pool_scale, jax.config.jax_enable_x64)
+    models, key = _built.setdefault(scenario, {}), (pool_scale, jax.config.read("jax_enable_x64"))
     if key not in models:
         models[key] = _build(scenario, pool_scale)
     return models[key]

@@ -169,7 +169,7 @@ def _capacity_schedule(fabric: Fabric) -> tuple[np.ndarray, np.ndarray]:
     change_us = np.unique([0.0, *(change.at_us for change in fabric.schedule)])
     shares = np.ones((len(change_us), len(fabric.ends)))
     for change in sorted(fabric.schedule, key=lambda change: change.at_us):
-        shares[np.ix_(change_us >= change.at_us, change.links)] = change.share
+        shares[np.ix_(change_us >= change.at_us, np.array(change.links, int))] = change.share
     return change_us, np.repeat(shares, 2, axis=1)
 
 

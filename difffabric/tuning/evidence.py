@@ -44,13 +44,13 @@ def rivals(judge: Judge, settings: Mapping[str, Setting], seeds: int) -> pd.Data
     """As given, with a mix's figures weighted. A run that was cut off has no figures."""
     scores = judge.compare([*settings.values()], judge.draws(seeds, 0))
     columns = [list(FIGURES).index(name) for name in _SHOWN]
-    over = scores.excess().any(axis=(1, 2))
+    over = scores.excess().max(axis=(1, 2)) != 0
     return pd.DataFrame(
         {"setting": name, "finished": done, "within_limits": done and not over[index]}
         | {"gain": scores.gain(index).mean if done else np.nan}
         | dict(zip(_SHOWN, judge.weights @ _true(scores, index)[:, columns], strict=True))
         for index, (name, done) in enumerate(
-            zip(["current", *settings], scores.finished.all(axis=1).tolist(), strict=True)
+            zip(["current", *settings], map(all, scores.finished), strict=True)
         )
     )
 

@@ -50,7 +50,7 @@ def annealing(search: Search, starts: Sequence[Setting]) -> None:
 
 
 def evolution(search: Search, starts: Sequence[Setting]) -> None:
-    from scipy.optimize import differential_evolution
+    from scipy.optimize import Bounds, differential_evolution
 
     losses, space = _losses(search, "evolution"), search.space
     members = search.random.random((2 * _POPULATION, space.size))
@@ -58,7 +58,7 @@ def evolution(search: Search, starts: Sequence[Setting]) -> None:
     with suppress(_SpentError):
         differential_evolution(
             lambda points, *_: losses(points.T),
-            [(0, 1)] * space.size,
+            Bounds(np.zeros(space.size), np.ones(space.size)),
             init=members,
             maxiter=10**6,
             tol=0,

@@ -69,7 +69,7 @@ def side_by_side(tasks: Sequence[Callable[..., Any]]) -> list[Any]:
     They run in turn where several processes must keep in step, or where 64-bit mode, which holds
     for one thread only, is on.
     """
-    if len(tasks) < 2 or jax.process_count() > 1 or jax.config.jax_enable_x64:
+    if len(tasks) < 2 or jax.process_count() > 1 or jax.config.read("jax_enable_x64"):
         return [task() for task in tasks]
     pool = ThreadPoolExecutor(1)
     try:

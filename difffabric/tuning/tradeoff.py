@@ -90,7 +90,7 @@ def _scored(judge: Judge, settings: Sequence[Setting], draws: Sequence[Draw]) ->
     """Mean figures. A setting that leaves a run unfinished has none."""
     scores = judge.score(settings, draws)
     means = np.where(
-        scores.finished.all(axis=1)[:, None], scores.figures.mean(axis=1)[:, 0], np.nan
+        scores.finished.all(axis=1, keepdims=True), scores.figures.mean(axis=1)[:, 0], np.nan
     )
     return pd.DataFrame(means, columns=list(FIGURES))
 
