@@ -50,7 +50,7 @@ axes.axhline(1, color=FAINT)
 axes.loglog()
 axes.minorticks_off()
 axes.set_xticks(RATES, map(str, RATES))
-ticks = [each for each in (0.7, 1, 1.2, 1.5, 2, 3, 5, 10) if each < 1.3 * np.max(gains)]
+ticks = [each for each in (0.1, 0.2, 0.5, 1, 1.5, 2, 5) if np.min(gains) < each < np.max(gains)]
 axes.set_yticks(ticks, map(str, ticks))
 label(axes, "The learned policy's gain, with 95% intervals", "shared rate", "times as fast")
 write_bytes(results.folder / "sync-rates.png", png(figure), force=True)
