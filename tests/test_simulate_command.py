@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -135,6 +136,25 @@ def test_the_command_readies_its_cache_before_it_loads_jax(tmp_path):
         [sys.executable, "-c", script], env=kept | {"XDG_CACHE_HOME": str(tmp_path)}, text=True
     )
     assert printed.split() == ["False", str(tmp_path / "difffabric/jax")]
+
+
+def test_only_the_older_jax_gets_flags_and_the_users_own_stand():
+    own = "--xla_cpu_use_fusion_emitters=true"
+    assert backend.xla_flags(own, "0.12.1") == own
+    assert len(backend.xla_flags("", "0.10.2").split()) == 2
+    assert backend.xla_flags(own, "0.10.2").split() == [
+        own,
+        "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=1000000000",
+    ]
+
+
+def test_a_run_compiles_to_one_kernel_on_a_cpu():
+    if jax.default_backend() != "cpu":
+        pytest.skip("only a CPU has such kernels")
+    scenario = difffabric.load("incast")
+    run = jax.jit(lambda seed: difffabric.simulate(scenario, seed=seed).completion_us)
+    loops = [line for line in run.lower(0).compile().as_text().splitlines() if "small_call" in line]
+    assert any('/while"' in line and "while/body" not in line for line in loops)
 
 
 def test_the_cache_drops_its_oldest_programs(tmp_path):

@@ -1,11 +1,17 @@
-"""What only the command line may set: JAX's compilation cache."""
+"""What only the command line may set: JAX's compilation cache, and XLA's flags."""
 
 import os
 import sys
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 MAX_CACHE_BYTES = 2**30
+# With both, JAX 0.10, the last for Python 3.11, compiles a loop to one kernel as later ones do.
+ONE_KERNEL = {
+    "--xla_cpu_use_fusion_emitters": "false",
+    "--xla_backend_extra_options": "xla_cpu_small_while_loop_byte_threshold=1000000000",
+}
 
 
 def prepare() -> None:
@@ -16,6 +22,15 @@ def prepare() -> None:
         with suppress(OSError, RuntimeError):  # no home, or none to write in: run uncached
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(_cache_folder())
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
+    if flags := xla_flags(os.environ.get("XLA_FLAGS", ""), version("jax")):
+        os.environ["XLA_FLAGS"] = flags
+
+
+def xla_flags(given: str, jax_version: str) -> str:
+    """The user's flags, and those that this JAX needs to be fast."""
+    needed = ONE_KERNEL if jax_version.startswith("0.10.") else {}
+    added = [f"{flag}={value}" for flag, value in needed.items() if flag not in given]
+    return " ".join([given, *added]).strip()
 
 
 def _cache_folder() -> Path:
