@@ -227,3 +227,11 @@ def test_options_are_read_with_their_units():
     assert tune_options.conditions(["slow_links=25%,other_paths,weight=2", "none"]) == [
         Condition(slow_links=0.25, other_paths=True, weight=2)
     ]
+
+
+def test_a_loss_in_a_figure_with_a_floor_is_given_as_a_bound():
+    objective = Objective.of()
+    before = np.ones(len(FIGURES))
+    after = np.where(np.isin(objective.names, ["completion_us", "queue_delay_us"]), 2, before)
+    said = wording._worsened(objective, objective.badness(after) - objective.badness(before))
+    assert said == "completion time by 100% and queueing delay by at least 50%"

@@ -84,10 +84,11 @@ def on_whole(
 
 
 def _worsened(objective: Objective, change: np.ndarray) -> str:
-    worse = np.expm1(change)
+    """A figure's floor makes its change look smaller here than in the tables."""
     return " and ".join(
-        f"{objective.figures[index].label} by {worse[index]:.0%}"
-        for index in np.flatnonzero(worse > _STRONG)
+        f"{figure.label} by {'at least ' * bool(figure.floor)}{worse:.0%}"
+        for figure, worse in zip(objective.figures, np.expm1(change), strict=True)
+        if worse > _STRONG
     )
 
 
