@@ -1,6 +1,6 @@
 """The policies trained on `rlp-paper`, on other jobs, with no retraining.
 
-python experiments/sync_transfer.py [workers] [patterns] [tasks] [--out DIR]
+python experiments/sync_transfer.py [workers] [patterns] [tasks] [rates] [--out DIR]
 """
 
 from sync_results import CLASSIC, Results, gain, mean_time, show
@@ -32,6 +32,12 @@ JOBS = {
         **{f"{depth} hidden layers": task(job.task.data, [32] * depth) for depth in (0, 2, 3, 6)},
         "digits, to 95 percent": task("digits", [32], target=0.95),
     },
+}
+
+# At the example's rate nothing converges on these two, so they are run again at a quarter of it.
+JOBS["rates"] = {
+    "32 workers at 0.04": JOBS["workers"]["32 workers"].at_rate(0.04),
+    "6 hidden layers at 0.04": JOBS["tasks"]["6 hidden layers"].at_rate(0.04),
 }
 
 results = Results(__doc__, list(JOBS))
