@@ -3,7 +3,6 @@
 import os
 import sys
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 
 MAX_CACHE_BYTES = 2**30
@@ -16,6 +15,8 @@ ONE_KERNEL = {
 
 def prepare() -> None:
     """Sets JAX's variables before it is imported. Those that the user has set stand."""
+    from importlib.metadata import version
+
     if "jax" in sys.modules:
         return
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
