@@ -7,7 +7,7 @@ from sync_results import comparison, gain, gain_over_ablation, main, mean_time, 
 
 from difffabric import load_job
 
-ROUNDS = 120  # a push costs several times as much to simulate here
+ROUNDS = 150  # a push costs several times as much to simulate here
 RIVALS = ["asp", "k-idle", "k-busy", "k-async"]
 
 

@@ -12,7 +12,7 @@ from difffabric import load_job, sync
 
 PAPER = load_job("rlp-paper")
 RIVALS = ["asp", "k-idle", "k-busy"]
-JOBS_A_SHAPE, ROUNDS = 6, 500
+JOBS_A_SHAPE, ROUNDS = 6, 300
 
 
 def training_jobs():

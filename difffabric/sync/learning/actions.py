@@ -46,7 +46,7 @@ class Action:
 
 
 WEIGHTS = tuple(round(2 ** (half / 2), 3) for half in range(-10, 7))  # 1/32 to 8
-COUNTS = (2, 3, 4, 6, 8, 12, 16)
+COUNTS = (2, 3, 4, 5, 6, 8, 10, 12, 16)
 ACTIONS = tuple(Action(release, weight) for release in ("idle", *COUNTS) for weight in WEIGHTS)
 PAPER_ACTIONS = (Action("nobody"), Action("sender"), Action("idle"))
 NAMED = {"all": ACTIONS, "paper": PAPER_ACTIONS}
@@ -62,6 +62,23 @@ def releases_of(actions: Actions) -> tuple[list[Rule], np.ndarray]:
 def weights_of(actions: Actions) -> np.ndarray:
     """A function that is no `Action` chooses its own weight, and counts as 1 here."""
     return np.array([each.weight if isinstance(each, Action) else 1 for each in actions], float)
+
+
+def slopes_of(actions: Actions) -> np.ndarray:
+    """`q_values @ slopes_of(actions)` is each value's slope by the logarithm of the weight, between
+    the nearest weights below and above with the same release.
+    """
+    weights, release = weights_of(actions), releases_of(actions)[1]
+    slopes = np.zeros((len(actions), len(actions)))
+    for action, weight in enumerate(weights):
+        alike = np.flatnonzero(release == release[action])
+        alike = alike[np.argsort(weights[alike])].tolist()
+        place = alike.index(action)
+        below, above = alike[max(place - 1, 0)], alike[min(place + 1, len(alike) - 1)]
+        if weights[above] > weights[below]:
+            per_log = weight / (weights[above] - weights[below])
+            slopes[below, action], slopes[above, action] = -per_log, per_log
+    return slopes
 
 
 def counts_of(actions: Actions) -> np.ndarray:

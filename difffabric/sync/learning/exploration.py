@@ -35,8 +35,8 @@ class Exploration(NamedTuple):
     count_pushes: int = 32
     burst_pushes: int = 6
     burst_chance: float = 0.1  # at a push, times epsilon
-    weight_spread: float = 0.9  # in places along the sorted weights
-    weight_lean: float = 0.7  # the same, for all of a run, upwards or downwards
+    weight_spread: float = 0.6  # in places along the sorted weights
+    weight_lean: float = 0.5  # the same, for all of a run, upwards or downwards
 
     def choose(
         self,

@@ -37,12 +37,12 @@ class Pace(NamedTuple):
     time: Float[Array, " stage"]  # of a mean step, over the job's `push_ms`
     steps: Float[Array, " stage"]  # that those means are of
     run_pushes: Float[Array, ""]  # of a mean run
-    share: Float[Array, ""]  # see `share_at`; at the end of a mean run
+    share: Float[Array, ""]  # of the way from the model's running mean to the model itself
 
     @classmethod
     def new(cls) -> Self:
         ones = jnp.ones(STAGES)
-        return cls(ones, ones, 100 * ones, jnp.asarray(500.0, float), jnp.asarray(0.27, float))
+        return cls(ones, ones, 100 * ones, jnp.asarray(500.0, float), jnp.asarray(0.4, float))
 
     def priced(self, step: Transition) -> Transition:
         """A loss that falls as the root of the pushes makes the same progress at every push."""
@@ -65,10 +65,6 @@ class Pace(NamedTuple):
         run_pushes /= MEMORY_RUNS + ended.sum()
         means = mean(self.progress, progress), mean(self.time, time)
         return type(self)(*means, total, run_pushes, self.share)
-
-    def share_at(self, pushes: Array) -> Float[Array, ""]:
-        """How far from the model's running mean to the model itself the reward's loss is taken."""
-        return jnp.minimum(self.share * jnp.sqrt(pushes / self.run_pushes), 1)
 
     def calibrated(self, runs: State, leans: Float[Array, " run"], done: Array) -> Self:
         """If the runs that leaned to larger weights were the longer ones, count noise for more.

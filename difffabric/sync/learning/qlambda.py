@@ -13,7 +13,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 from difffabric.sync.env import job as env
 from difffabric.sync.env.episode import Push, as_pytree
 from difffabric.sync.env.job import Job, State
-from difffabric.sync.learning.actions import counts_of, weights_of
+from difffabric.sync.env.ledger import Decision
+from difffabric.sync.learning.actions import counts_of, slopes_of, weights_of
 from difffabric.sync.learning.agent import Agent, pick
 from difffabric.sync.learning.exploration import DRAWS, Exploration, Plan
 from difffabric.sync.learning.learner import (
@@ -59,6 +60,7 @@ class Samples(NamedTuple):
     action: Int[Array, "..."]
     target: Float[Array, "..."]
     counts: Bool[Array, "..."]  # false once the run has ended
+    slope: Float[Array, "..."]  # of the reward, by the logarithm of the weight; may be NaN
 
 
 class QLambda(Learner):
@@ -66,11 +68,13 @@ class QLambda(Learner):
 
     An action that names a count of busy workers is valued as if that count were kept.
 
-    The weight that lowers the loss most over the next few pushes is far too small for a whole
-    run: a small step pays at once, in less noise, but that gain can be had at any time. So the
-    reward's loss is taken between the model and its running mean, which hides part of the noise.
-    As the run nears its usual length the noise comes to count, and the loss is taken nearer the
-    model itself. How near, `Pace` learns from the lengths of whole runs.
+    One weight barely shows in a noisy return. So the reward is also differentiated by the weight,
+    and Q's slope is fitted to that, as Q itself is to the return (Czarnecki et al. 2017).
+
+    The weight that lowers the loss most at once is far too small for a whole run: a small step
+    adds less noise, but that gain can be had at any time. So the reward's loss is taken between the
+    model and its running mean, which hides part of the noise. Where between them, `Pace` learns
+    from the lengths of whole runs.
     """
 
     rounds: ClassVar[int] = 500
@@ -82,7 +86,7 @@ class QLambda(Learner):
     discount: float = 0.97
     trace: float = 0.6  # λ
     release_trace: float = 0.92  # λ, if there are only releases to choose: their effects come late
-    learning_rate: float = 3e-3
+    learning_rate: float = 6e-3
     last_epsilon: float = 0.3
     exploration: Exploration = eqx.field(default_factory=Exploration)
     mean_pushes: float = 32.0  # that the running mean looks back over
@@ -160,8 +164,13 @@ class QLambda(Learner):
         return optax.chain(optax.clip_by_global_norm(10.0), optax.adam(rate))
 
     def _error(self, params: PyTree, batch: Samples) -> Float[Array, ""]:
-        values = chosen(self.agent.q_values(params, batch.features), batch.action)
-        return jnp.mean(batch.counts * optax.huber_loss(values, batch.target, delta=self.huber))
+        q_values = self.agent.q_values(params, batch.features)
+        error = optax.huber_loss(chosen(q_values, batch.action), batch.target, delta=self.huber)
+        if self._has_weights:
+            slope = chosen(q_values @ slopes_of(self.agent.actions), batch.action)
+            miss = optax.huber_loss(slope, jnp.nan_to_num(batch.slope), delta=self.huber)
+            error += jnp.isfinite(batch.slope) * miss
+        return jnp.mean(batch.counts * error)
 
     def _explore(
         self, job: Job, params: PyTree, epsilon: Array, pace: Pace, run: Run, key: PRNGKeyArray
@@ -171,31 +180,41 @@ class QLambda(Learner):
         shape = (self.steps + 1, DRAWS + len(actions))
         uniform = jax.random.uniform(jax.random.fold_in(key, 2**30), shape, minval=1e-7)
         first_sample = (uniform[-1, 0] * 2**23).astype(int)
-        share = pace.share_at(run.state.ledger.pushes + self.steps / 2)
 
         def loss_of(run: Run) -> Array:
-            between = optax.incremental_update(run.state.sgd.params, run.mean_params, share)
+            between = optax.incremental_update(run.state.sgd.params, run.mean_params, pace.share)
             return probe_loss(job, run.state, first_sample, between)
 
+        def rewarded(
+            factor: Array, decision: Decision, run: Run, loss_before: Array
+        ) -> tuple[Array, tuple[Run, Transition]]:
+            """With the decision's weight times a factor, by which the reward is differentiated."""
+            before = run.state
+            after = env.step(job, before, decision._replace(weight=factor * decision.weight))
+            mean = optax.incremental_update(after.sgd.params, run.mean_params, 1 / self.mean_pushes)
+            run, after = Run(after, mean, run.lean), jax.lax.stop_gradient(after)
+            step = pace.priced(Transition.of(job, before, after, loss_before, loss_of(run)))
+            step = step._replace(time_price=step.time_price * self.time_factor)
+            return jnp.nan_to_num(self.reward(step)).astype(float), (run, step)
+
         def act(carry: tuple[Run, Array, Plan], uniform: Array) -> tuple[tuple, tuple]:
-            (before, mean_params, lean), loss_before, plan = carry
+            run, loss, plan = carry
+            before = run.state
             features, decisions, values = self.agent.look(params, before.ledger)
             action, plan, turns = self.exploration.choose(
-                actions, values, plan, before.ledger.pushes, epsilon, lean, uniform
+                actions, values, plan, before.ledger.pushes, epsilon, run.lean, uniform
             )
-            after = env.step(job, before, decision := pick(decisions, action))
-            mean_params = optax.incremental_update(
-                after.sgd.params, mean_params, 1 / self.mean_pushes
+            decision = pick(decisions, action)
+            (reward, (run, step)), slope = jax.value_and_grad(rewarded, has_aux=True)(
+                1.0, decision, run, loss
             )
-            loss = loss_of(run := Run(after, mean_params, lean))
-            step = pace.priced(Transition.of(job, before, after, loss_before, loss))
-            step = step._replace(time_price=step.time_price * self.time_factor)
-            reward, discount = jnp.nan_to_num(self.reward(step)), self.discount * ~after.diverged
-            logs = (Push.of(before, decision, after), Steps.of(step, ~before.done))
-            return (run, loss, plan), (features, action, reward, discount, values, turns, logs)
+            discount = self.discount * ~run.state.diverged
+            logs = (Push.of(before, decision, run.state), Steps.of(step, ~before.done))
+            outputs = (features, action, reward, slope, discount, values, turns, logs)
+            return (run, step.loss_after, plan), outputs
 
         (run, _, _), outputs = jax.lax.scan(act, (run, loss_of(run), Plan.new()), uniform[:-1])
-        features, action, rewards, discount, values, turns, (log, steps) = outputs
+        features, action, rewards, slope, discount, values, turns, (log, steps) = outputs
         values = jnp.vstack([values[1:], self.agent.look(params, run.state.ledger)[2]])
         counts = jnp.asarray(counts_of(actions))
         kept = jnp.where(counts == counts[action, None], values, -jnp.inf).max(axis=1)
@@ -203,7 +222,7 @@ class QLambda(Learner):
         goes_on = jnp.append(log.counts[1:] & ~turns[1:], False)
         trace = self.trace if self._has_weights else self.release_trace
         target = lambda_returns(rewards, discount, next_value, trace * goes_on)
-        samples = Samples(features, action, jnp.where(log.counts, target, 0), log.counts)
+        samples = Samples(features, action, jnp.where(log.counts, target, 0), log.counts, slope)
         return _given_up_if_late(run, pace), samples, log, steps
 
 
