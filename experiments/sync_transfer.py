@@ -2,17 +2,23 @@
 
 python experiments/sync_transfer.py [train] [table] [--out DIR]
 
-`train` writes DIR/policies/general/0, which is the bundled file. `table` judges the bundled one.
+`train` writes DIR/policies/polished, which is the bundled file. `table` judges the bundled one, and
+beside it the policy before its polish, if DIR has that.
 """
 
+import equinox as eqx
+import jax
 import numpy as np
+import optax
 from sync_results import comparison, gain, main, mean_time, show
 
 from difffabric import load_job, sync
+from difffabric.sync.env import episode
 
 PAPER = load_job("rlp-paper")
 RIVALS = ["asp", "k-idle", "k-busy"]
-JOBS_A_SHAPE, ROUNDS = 6, 300
+JOBS_A_SHAPE, ROUNDS = 5, 200
+POLISH_ROUNDS, SPREAD, PATIENCE = 110, 0.35, 3.0
 
 
 def training_jobs():
@@ -22,7 +28,8 @@ def training_jobs():
     shapes = [  # workers, data, hidden layers, target, whether a network lies between
         (3, fine, [48], 0.88, False),
         (6, coarse, [], 0.77, False),
-        (9, coarse, [24] * 5, 0.68, False),
+        (9, coarse, [24] * 5, 0.72, False),
+        (11, fine, [40] * 4, 0.86, False),
         (12, fine, [24], 0.87, True),
         (28, coarse, [48, 48], 0.8, False),
     ]
@@ -74,23 +81,66 @@ def held_out_jobs():
     return [job.replace(name=name) for name, job in jobs.items()]
 
 
+def shifted(policy, shift):
+    """With other slopes of the best weight by each feature, another offset, and another wish to
+    release every idle worker: a few of the numbers in the Q-network's last layer.
+    """
+    params = jax.tree.map(np.array, policy.params)
+    kernel, bias = params["head"]["kernel"], params["head"]["bias"]
+    kernel.get_value()[2 - len(shift) :, 1] += shift[:-2]
+    bias.get_value()[[1, 3]] += shift[-2:]
+    return eqx.tree_at(lambda each: each.params, policy, params)
+
+
+def polished(policy, jobs):
+    """Evolution strategies on whole runs' times. Q-learning sees thirty pushes ahead, and so not
+    the lasting harm that large first steps do to a deep model.
+    """
+    random, shift = np.random.default_rng(0), np.zeros(policy.agent.inputs(2) + 2)
+    adam = optax.adam(optax.linear_schedule(0.15, 0.01, POLISH_ROUNDS))
+    state, usual_ms = adam.init(shift), np.array([800 * float(job.push_ms) for job in jobs])
+    jobs, run = [jax.device_put(job) for job in jobs], jax.jit(episode.run)
+
+    def log_time(job, shift, seed, most_ms):
+        outcome = run(job, shifted(policy, shift), jax.random.key(seed), most_ms)
+        return np.log(min(outcome.time_ms, most_ms) if outcome.reached else most_ms)
+
+    for done in range(POLISH_ROUNDS):
+        steps = SPREAD * random.standard_normal((len(jobs), len(shift)))
+        trials = zip(jobs, steps, random.integers(2**31, size=len(jobs)), usual_ms, strict=True)
+        times = np.array(
+            [
+                [log_time(job, shift + sign * step, seed, PATIENCE * ms) for sign in (1, -1)]
+                for job, step, seed, ms in trials
+            ]
+        )
+        usual_ms = np.minimum(usual_ms**0.8 * np.exp(0.2 * times.min(axis=1)), 1.05 * usual_ms)
+        change, state = adam.update((times[:, 0] - times[:, 1]) @ steps, state)
+        shift += np.asarray(change)
+        print(done, times.mean().round(3), flush=True)
+    return shifted(policy, shift)
+
+
 def train(results):
-    results.policies("general", training_jobs(), seeds=(0,), rounds=ROUNDS)
+    jobs = training_jobs()
+    (learned,) = results.policies("general", jobs, seeds=(0,), rounds=ROUNDS).values()
+    polished(learned, jobs).save(results.folder / "policies" / "polished", force=True)
 
 
 def row(results, job, policies):
     best = results.searched(job, names=RIVALS, clusters=8, finalists=2)
     compared = comparison(job, [results.learned(job, "general", policies)], [best])
-    print(job.name, gain(compared, policies), flush=True)
-    return {
-        "general, ms": mean_time(compared, policies),
-        "best baseline, ms": mean_time(compared, [compared.best()]),
-        "gain": gain(compared, policies),
-    }
+    figures = {"best baseline, ms": mean_time(compared, [compared.best()])}
+    for name in policies:
+        figures |= {f"{name}, ms": mean_time(compared, [name]), name: gain(compared, [name])}
+    print(job.name, figures, flush=True)
+    return figures
 
 
 def table(results):
     policies = {"general": sync.Policy.load("general")}
+    if (unpolished := results.folder / "policies" / "general" / "0").exists():
+        policies["unpolished"] = sync.Policy.load(unpolished)
     show("Held-out jobs", {job.name: row(results, job, policies) for job in held_out_jobs()})
 
 

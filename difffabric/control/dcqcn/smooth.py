@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 from scipy.constants import golden_ratio
+from scipy.special import ndtri
 
 from difffabric.control.dcqcn.parameters import Parameters
 from difffabric.control.law import Feedback, PerConnection, RateLaw
@@ -14,7 +15,7 @@ from difffabric.control.setting import Setting
 
 PHASES = 4  # of the increase timer
 RIPE = 0.7  # the share of the timer before which it never fires; one value, tried on four cases
-LUCK = 0.3  # the spread of the logarithm of connections' chances of a CNP; see docs/gradients.md
+LUCK_US = 1000.0  # over which a connection's cuts are counted; docs/gradients.md says why
 
 
 class State(NamedTuple):
@@ -27,6 +28,7 @@ class State(NamedTuple):
     stage: Float[Array, "phase connection"]  # that chance times the increases since the last cut
     risen: PerConnection  # the chance that there has been an increase since the last cut
     age_us: PerConnection  # the mean time since the last cut
+    recent_cuts: PerConnection  # in about the last `LUCK_US`
     byte_stage: PerConnection  # ConnectX only
 
 
@@ -38,11 +40,11 @@ class Smooth(RateLaw):
         zero = jnp.zeros_like(line_mbps)
         phases = jnp.stack([zero] * PHASES)
         alpha = zero + p.first_alpha
-        return State(line_mbps, line_mbps, alpha, zero, zero, phases, phases, zero, zero, zero)
+        return State(line_mbps, line_mbps, alpha, zero, zero, phases, phases, *[zero] * 4)
 
     def react(self, p: Parameters, s: State, feedback: Feedback) -> State:
         dt = feedback.elapsed_us
-        feedback = feedback._replace(packets=feedback.packets * _luck(len(s.alpha)))
+        feedback = feedback._replace(packets=feedback.packets * luck(s.recent_cuts))
         first = (1 - s.notified) * cnp_chance(p, feedback, dt)
         aim = cnp_chance(p, feedback, p.alpha_us)
         alpha = s.alpha - s.notified * (aim - s.alpha) * jnp.expm1(dt / p.alpha_us * p.log_keep)
@@ -89,7 +91,10 @@ class Smooth(RateLaw):
         target_mbps = jnp.minimum(target_mbps, feedback.line_mbps)
         taken = due * jnp.minimum(alpha * p.cut_gain, 1 - p.least_kept)
         rate_mbps = s.rate_mbps * jnp.exp(dt / p.cut_us * jnp.log1p(-taken))
-        rate_mbps += jnp.minimum(all_events / 2, 1) * (target_mbps - rate_mbps)
+        # Increases act on the logarithm too: a few great leaps would lift a plain mean far above
+        # the rate that most senders have.
+        leap = jnp.log((1 + target_mbps / rate_mbps) / 2)
+        rate_mbps *= jnp.exp(jnp.minimum(all_events, 1) * leap)
         if p.nic.connectx:
             drop = first * (p.first_mbps > 0) * jnp.maximum(feedback.line_mbps - p.first_mbps, 0)
             rate_mbps, target_mbps = rate_mbps - drop, target_mbps - drop
@@ -103,6 +108,7 @@ class Smooth(RateLaw):
             stage=stage + is_first * events,
             risen=risen,
             age_us=age_us,
+            recent_cuts=s.recent_cuts * jnp.exp(-dt / LUCK_US) + cut,
             byte_stage=byte_stage,
         )
 
@@ -126,10 +132,14 @@ def per_gap(cuts: PerConnection, hazard: PerConnection) -> PerConnection:
     return (cuts + 1e-4) / jnp.expm1(jnp.minimum(hazard, 30) + 1e-4)
 
 
-def _luck(connections: int) -> np.ndarray:
-    """Fixed factors, evenly spread. A run ends with its unluckiest sender, and means have none."""
-    spread = (np.arange(connections) / golden_ratio + 0.5) % 1 - 0.5
-    return np.exp(LUCK * 12**0.5 * spread)
+def luck(cuts: PerConnection) -> PerConnection:
+    """A factor on each connection's chances of a CNP. A run ends with its unluckiest sender.
+
+    Of n expected cuts, a sender gets n + z √n, with a normal z. Each connection keeps one quantile
+    z, so its cuts come faster by a share of z / 2√n.
+    """
+    evenly_spread = (np.arange(len(cuts)) / golden_ratio + 0.5) % 1
+    return jnp.exp(ndtri(evenly_spread.clip(0.002, 0.998)) / (2 * jnp.sqrt(cuts + 0.5)))
 
 
 def _beyond(mean_stage: PerConnection, steps: Float[Array, ""]) -> PerConnection:

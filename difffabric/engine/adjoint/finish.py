@@ -18,7 +18,7 @@ from difffabric.pytree import Pytree
 if TYPE_CHECKING:
     from difffabric.engine.state import State
 
-LAST_SHARE = 0.04  # of a message; docs/gradients.md says how it was chosen
+LAST_SHARE = 0.015  # of a message; docs/gradients.md says how it was chosen
 
 
 class LastBytes(Pytree):
