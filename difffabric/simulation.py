@@ -13,7 +13,7 @@ from difffabric.control.knobs import Knob
 from difffabric.control.law import RateLaw
 from difffabric.control.modes import law_of
 from difffabric.control.setting import Setting
-from difffabric.engine import loop
+from difffabric.engine import compiling, loop
 from difffabric.engine.graph.dispatch import Graph
 from difffabric.engine.model import Model, build, per_port
 from difffabric.engine.network import Scalar
@@ -29,7 +29,7 @@ _REPORT_EVERY_S = 0.25
 
 _under_law: WeakKeyDictionary[Scenario, dict[str, Scenario]] = WeakKeyDictionary()
 _begin = jax.jit(loop.begin, static_argnames="gradient")
-_resume = jax.jit(loop.resume)
+_resume = compiling.jit(loop.resume)
 _end = jax.jit(loop.end)
 
 

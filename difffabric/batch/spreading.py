@@ -14,6 +14,7 @@ from jax.core import Tracer
 
 from difffabric.batch.packing import Packed, is_key
 from difffabric.batch.processes import gathered, hand
+from difffabric.engine import compiling
 
 Tree = Any
 _WIDEST = 1024  # members that an accelerator takes at once, unless told otherwise
@@ -66,7 +67,7 @@ def lanes() -> list[Any]:
     return devices[:1] * (cores or 1)
 
 
-@partial(jax.jit, static_argnames=("function", "static"))
+@partial(compiling.jit, static_argnames=("function", "static"))
 def _block(members: Packed, shared: Tree, function: Callable[..., Tree], static: Any) -> Packed:
     def call(member: Tree) -> Tree:
         return function(member, *shared, **dict(static))

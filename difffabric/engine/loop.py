@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Int
 from difffabric.control.law import RateLaw
 from difffabric.control.modes import law_of
 from difffabric.control.setting import Setting
+from difffabric.engine import compiling
 from difffabric.engine.adjoint import checkpointed
 from difffabric.engine.adjoint.finish import LastBytes, time_last_bytes
 from difffabric.engine.adjoint.refusal import refuse_gradient
@@ -56,13 +57,20 @@ def run(
     return _run(model, setting, seed, law, gradient_of(law, exact, differentiable), series)
 
 
+# `run` can be lowered and traced ahead of time, as any jitted function can.
+_jitted = jax.jit(run, static_argnames=("mode", "exact", "differentiable"))
+vars(run).update(
+    {name: getattr(_jitted, name) for name in ("lower", "trace", "eval_shape", "clear_cache")}
+)
+
+
 def gradient_of(law: RateLaw, exact: bool, differentiable: bool | None) -> Gradient | None:
     if law.smooth if differentiable is None else differentiable:
         return "exact" if exact else "stable"
     return None
 
 
-@partial(jax.jit, static_argnames="gradient")
+@partial(compiling.jit, static_argnames=("gradient",))
 def _run(
     model: Model,
     setting: Setting,

@@ -100,3 +100,10 @@ def test_a_stored_policy_takes_the_time_that_it_took():
     assert compared.table.set_index("policy").loc["stored", "time_ms"] == pytest.approx(
         261, rel=0.02
     )
+
+
+def test_run_is_still_lowered_as_a_jitted_function_is():
+    scenario = difffabric.load("incast")
+    arguments = (difffabric.build(scenario), scenario.setting)
+    assert "stablehlo.while" in difffabric.run.lower(*arguments, mode="smooth").as_text()
+    assert difffabric.run.eval_shape(*arguments).finish_us.shape == (16,)
