@@ -2,6 +2,7 @@ from . import fabric as fabric
 from . import sync as sync
 from . import traffic as traffic
 from . import tuning as tuning
+from .backend import use_cache as use_cache
 from .comparison.running import compare as compare
 from .control.knobs import Knob as Knob
 from .control.law import Feedback as Feedback

@@ -5,8 +5,7 @@ import argparse
 import numpy as np
 import pandas as pd
 
-from difffabric import Scenario, Traffic, diagnose, simulate
-from difffabric.cli import backend
+from difffabric import Scenario, Traffic, backend, diagnose, simulate
 from difffabric.fabric import leaf_spine
 from difffabric.fabric.topology import CapacityChange
 

@@ -11,8 +11,7 @@ import numpy as np
 from scipy.stats import t
 
 import difffabric
-from difffabric import Scenario, Traffic
-from difffabric.cli import backend
+from difffabric import Scenario, Traffic, backend
 from difffabric.fabric import leaf_spine
 from difffabric.formats.ns3.run import run_ns3
 

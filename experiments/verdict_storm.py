@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 import difffabric
-from difffabric.cli import backend
+from difffabric import backend
 from difffabric.diagnosis.jobs import times_us
 from difffabric.tuning.verdict.whole import in_steady_state, timed
 

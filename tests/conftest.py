@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from difffabric.cli import backend
+from difffabric import backend
 
 ROOT = Path(__file__).parent.parent
 # Most of the tests' time is compilation, which their processes and later runs can share.

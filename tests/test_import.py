@@ -23,3 +23,15 @@ assert not xla_bridge.backends_are_initialized(), "too late to choose devices or
 def test_importing_changes_no_jax_setting_and_loads_neither_matplotlib_nor_flax():
     process = subprocess.run([sys.executable, "-c", IMPORTS], capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
+
+
+def test_use_cache_keeps_a_program_though_jax_has_compiled_others_before(tmp_path):
+    script = f"""
+import difffabric, jax
+jax.jit(abs)(1.0)
+assert difffabric.use_cache({str(tmp_path)!r}).samefile({str(tmp_path)!r})
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.jit(jax.numpy.cosh)(1.0)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert list(tmp_path.glob("jit_cosh-*"))

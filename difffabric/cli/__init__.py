@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from difffabric import backend
 from difffabric.cli import (
-    backend,
     calibrate,
     compare,
     counters,

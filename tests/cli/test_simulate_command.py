@@ -11,7 +11,8 @@ from cli_support import run
 from format_support import CONFIG, FLOWS, ns3_folder
 
 import difffabric
-from difffabric.cli import backend, output
+from difffabric import backend
+from difffabric.cli import output
 from difffabric.formats.ns3.fct import read_fct
 from difffabric.report import notebook, plots
 from difffabric.report.canvas import png
@@ -129,7 +130,7 @@ def test_an_example_is_listed_copied_and_never_replaced_unasked(tmp_path):
 
 def test_the_command_readies_its_cache_before_it_loads_jax(tmp_path):
     script = (
-        "import os, sys; from difffabric.cli import backend; backend.prepare();"
+        "import os, sys; from difffabric import backend; backend.prepare();"
         "print('jax' in sys.modules, os.environ['JAX_COMPILATION_CACHE_DIR'])"
     )
     kept = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_"))}

@@ -24,7 +24,8 @@ main()
 # Runs take milliseconds, so this one dawdles after each chunk, lest it finish before the kill.
 DAWDLING = """
 import time
-from difffabric.cli import backend, main
+from difffabric import backend
+from difffabric.cli import main
 backend.prepare()
 from difffabric.sweeps.file import SweepFile
 keep = SweepFile.keep

@@ -11,7 +11,7 @@ from difffabric import InputError, sync
 from difffabric.fabric.builders import star
 from difffabric.sync import Action, Policy
 from difffabric.sync.learning import training
-from difffabric.sync.learning.actions import ACTIONS, PAPER_ACTIONS, WEIGHTS
+from difffabric.sync.learning.actions import ACTIONS, PAPER_ACTIONS, WEIGHTS, slopes_of, weights_of
 from difffabric.sync.learning.agent import Agent
 from difffabric.sync.learning.codesign import CoDesign
 from difffabric.sync.learning.exploration import DRAWS, Exploration, Plan
@@ -96,6 +96,14 @@ def test_lambda_returns_blend_one_step_targets_and_whole_returns():
     assert lambda_returns(rewards, discount, value, np.ones(3)).tolist() == [7.75, 13.5, 23]
 
 
+def test_a_values_slope_is_taken_among_the_weights_of_its_own_release():
+    """Each release's values are a line in the weight, so their slope by its logarithm is k × w."""
+    k = np.array([3.0 if each.release == "idle" else -each.release for each in ACTIONS])
+    line = k * weights_of(ACTIONS)
+    assert (line + 100 * k) @ slopes_of(ACTIONS) == pytest.approx(line)
+    assert not slopes_of(PAPER_ACTIONS).any()
+
+
 def explored(actions, best, pushes=4000):
     """The actions of one run whose Q-network always prefers `best`."""
 
@@ -113,7 +121,7 @@ def test_exploration_keeps_a_count_for_a_while_and_stays_near_the_best_weight():
     actions = explored(ACTIONS, Action(4, 0.5))
     releases = np.array([str(each.release) for each in actions]).reshape(-1, 32)
     assert (releases == releases[:, :1]).all()
-    assert (releases == "4").mean() == pytest.approx(0.7 + 0.3 / 8, abs=0.1)
+    assert (releases == "4").mean() == pytest.approx(0.7 + 0.3 / 10, abs=0.1)
     places = np.array([WEIGHTS.index(each.weight) for each in actions if each.release == 4])
     assert places.mean() == pytest.approx(WEIGHTS.index(0.5), abs=0.1)
     assert places.std() == pytest.approx(Exploration().weight_spread, rel=0.1)

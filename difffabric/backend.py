@@ -1,4 +1,4 @@
-"""What only the command line may set: JAX's compilation cache, and XLA's flags."""
+"""JAX's compilation cache and XLA's flags. The command sets them; the library only when asked."""
 
 import glob
 import os
@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 MAX_CACHE_BYTES = 2**30
+_WORTH_KEEPING_S = 0.3  # of compiling
 # With both, JAX 0.10, the last for Python 3.11, compiles a loop to one kernel as later ones do.
 ONE_KERNEL = {
     "--xla_cpu_use_fusion_emitters": "false",
@@ -17,16 +18,37 @@ ONE_KERNEL = {
 CACHE_FAULT = re.compile(r"Error (reading|writing) persistent compilation cache entry for '(.*?)'")
 
 
+def use_cache(folder: str | os.PathLike[str] | None = None) -> Path:
+    """Keep compiled programs on disk, as the command does, so that later processes start quickly.
+
+    By default the folder is the command's own. Under Python 3.11 this also sets the XLA flags that
+    make runs fast, which takes effect only before JAX's first computation. Gives the folder.
+    """
+    import jax
+    from jax.experimental.compilation_cache import compilation_cache
+
+    _set_xla_flags()
+    folder = Path(folder or os.environ.get("JAX_COMPILATION_CACHE_DIR") or _cache_folder())
+    compilation_cache.reset_cache()  # JAX looks for a cache only once
+    compilation_cache.set_cache_dir(str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", _WORTH_KEEPING_S)
+    return folder
+
+
 def prepare() -> None:
     """Sets JAX's variables before it is imported. Those that the user has set stand."""
-    from importlib.metadata import version
-
     if "jax" in sys.modules:
         return
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         with suppress(OSError, RuntimeError):  # no home, or none to write in: run uncached
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(_cache_folder())
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", str(_WORTH_KEEPING_S))
+    _set_xla_flags()
+
+
+def _set_xla_flags() -> None:
+    from importlib.metadata import version  # slow to import, and `--help` does without
+
     if flags := xla_flags(os.environ.get("XLA_FLAGS", ""), version("jax")):
         os.environ["XLA_FLAGS"] = flags
 
