@@ -137,6 +137,13 @@ def scale(_):
     show("Large examples on two cores", pd.DataFrame(rows).T)
 
 
+def routing(_):
+    rows = {kind: measure("whole", "dense-1024", kind) for kind in ("ecmp", "adaptive")}
+    table = pd.DataFrame(rows, dtype=float).T
+    table.loc["ratio"] = table.iloc[1] / table.iloc[0]
+    show("dense-1024 under each routing", table)
+
+
 def growth(_):
     table = pd.DataFrame([measure("grown", str(leaves)) for leaves in (16, 160)], dtype=float)
     table.loc["ratio"] = table.iloc[1] / table.iloc[0]
@@ -161,7 +168,7 @@ def start(_):
 
 PARTS = {
     f.__name__: f
-    for f in (small, large, sweep, gradient, memory, scale, growth, messages, bound, start)
+    for f in (small, large, sweep, gradient, memory, scale, routing, growth, messages, bound, start)
 }
 
 if __name__ == "__main__":

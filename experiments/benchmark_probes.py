@@ -15,6 +15,7 @@ import numpy as np
 import difffabric
 from difffabric import batch
 from difffabric.control.knobs import KNOBS
+from difffabric.engine import compiling
 from difffabric.fabric import leaf_spine, star
 from difffabric.formats.reference import read_case
 from difffabric.traffic import incast, poisson
@@ -143,8 +144,8 @@ def gradient_memory(megabytes):
 def end_to_end(make):
     """Loading and routing; then one run, apart from its compilation."""
     load_s, (scenario, model) = timed(lambda: (made := make(), difffabric.build(made)))
-    run = jax.jit(difffabric.run)
-    compile_s, program = timed(lambda: run.lower(model, scenario.setting).compile())
+    lower = partial(difffabric.run.lower, model, scenario.setting)
+    compile_s, program = timed(lambda: lower().compile(compiling.OPTIONS))
     run_s, result = timed(lambda: program(model, scenario.setting))
     if not result.finished:
         raise RuntimeError(f"{scenario.name} did not finish")
@@ -162,8 +163,12 @@ def end_to_end(make):
     }
 
 
-def whole(example):
-    return end_to_end(lambda: difffabric.load(example))
+def whole(example, routing="ecmp"):
+    def make():
+        scenario = difffabric.load(example)
+        return scenario.replace(fabric=scenario.fabric.replace(routing=routing))
+
+    return end_to_end(make)
 
 
 def grown(leaves):

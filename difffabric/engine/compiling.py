@@ -9,13 +9,13 @@ from jax.core import Tracer
 
 # By default XLA hands a sum or a maximum of some thousands of numbers to a library. One such call
 # splits a large fabric's loop into hundreds of kernels, which doubles its time.
-_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
 
 def jit(function: Callable[..., Any], static_argnames: tuple[str, ...] = ()) -> Callable[..., Any]:
     """`jax.jit`. Only the outermost program can have options, so inside another it has none."""
     inner = jax.jit(function, static_argnames=static_argnames)
-    outermost = jax.jit(function, static_argnames=static_argnames, compiler_options=_OPTIONS)
+    outermost = jax.jit(function, static_argnames=static_argnames, compiler_options=OPTIONS)
 
     @wraps(function)
     def call(*arguments: Any, **named: Any) -> Any:

@@ -13,6 +13,7 @@ from format_support import CONFIG, FLOWS, ns3_folder
 import difffabric
 from difffabric import backend
 from difffabric.cli import output
+from difffabric.engine import compiling
 from difffabric.formats.ns3.fct import read_fct
 from difffabric.report import notebook, plots
 from difffabric.report.canvas import png
@@ -158,6 +159,17 @@ def test_a_run_compiles_to_one_kernel_on_a_cpu():
     run = jax.jit(lambda seed: difffabric.simulate(scenario, seed=seed).completion_us)
     loops = [line for line in run.lower(0).compile().as_text().splitlines() if "small_call" in line]
     assert any('/while"' in line and "while/body" not in line for line in loops)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_loop_with_a_long_reduction_calls_no_library(nested, tmp_path, monkeypatch):
+    """Such a call would split the loop's kernel. Inside another program no option can be given."""
+    options = compiling.OPTIONS | {"xla_dump_to": str(tmp_path)}
+    monkeypatch.setattr(compiling, "OPTIONS", options)
+    largest = compiling.jit(lambda rows: rows.max(axis=0))
+    assert (jax.jit(largest) if nested else largest)(np.eye(2, 20_000)).sum() == 2
+    dumped = [path.read_text() for path in tmp_path.glob("*after_optimizations.txt")]
+    assert bool(dumped) != nested and "ynn_fusion" not in "".join(dumped)
 
 
 def test_the_cache_drops_its_oldest_programs(tmp_path):
