@@ -36,7 +36,7 @@ PAGES = 64  # of a ring
 _NO_PAGE = PAGES  # a spare cell beside the ring
 _TAIL_SHARE = 4 / PAGES  # the tail closes at this share of the queue, or at a tick's service
 _PLACE_BITS = 7
-_SLACK = 1 + 1e-5  # so that rounding leaves no queue at a port that is exactly full
+_SLACK = 1 + 1e-5  # so that rounding does not decide for a port or a page that is exactly full
 
 
 class PortQueues(Pytree):
@@ -231,7 +231,7 @@ def _serve_ports(
     of_page = head_ends * _fraction(service - queues.head, page)
     takes_page, takes_tail = head_ends & ~next_is_tail, head_ends & next_is_tail
     # A closed page outlasts a step, so the head ends at most once in one.
-    full = queues.tail >= jnp.maximum(speed * network.step_us, queues.bytes * _TAIL_SHARE)
+    full = queues.tail * _SLACK >= jnp.maximum(speed * network.step_us, queues.bytes * _TAIL_SHARE)
     closes = fusion_barrier(full & ~takes_tail & (_following(queues.last) != queues.first))
     first, last = (queues.first + takes_page) & PAGES - 1, (queues.last + closes) & PAGES - 1
 
