@@ -1,7 +1,9 @@
 """`simulate`: one run of a scenario."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,10 +16,12 @@ from difffabric.control.law import RateLaw
 from difffabric.control.modes import law_of
 from difffabric.control.setting import Setting
 from difffabric.engine import compiling, loop
+from difffabric.engine.chunk import CHUNK
 from difffabric.engine.graph.dispatch import Graph
-from difffabric.engine.model import Model, build, per_port
+from difffabric.engine.model import Model, Skip, build, per_port
 from difffabric.engine.network import Scalar
 from difffabric.engine.results import Outcome, Result
+from difffabric.engine.run_state import Run
 from difffabric.engine.series import Series
 from difffabric.engine.state import Gradient
 from difffabric.errors import InputError, unknown
@@ -43,6 +47,7 @@ def simulate(
     differentiable: bool | None = None,
     record: bool = False,
     progress: Report | None = None,
+    skip: bool = True,
 ) -> Result:
     """Run the scenario under its current setting, or another, a preset or a dict of changes.
 
@@ -52,7 +57,8 @@ def simulate(
     The call composes with `jit`, `vmap` and, on a `differentiable` fabric,
     `grad`; by default a smooth law gets one. The `"stable"` gradient follows the cost's trend. The
     `"exact"` one is the derivative, ripples and all. `record` adds time series, at the price of a
-    second run. `progress` is called now and then with the share that is done.
+    second run. `progress` is called now and then with the share that is done. Without `skip`,
+    every tick is a step of every connection and port, which is slow and serves as a check.
     """
     if gradient not in ("stable", "exact"):
         raise unknown("gradient", gradient, ("stable", "exact"))
@@ -74,7 +80,9 @@ def simulate(
         result = once(models[0], models[0].limit_us, 0)
         return (models[0], result), result.needs_room
 
-    batches = run_in_groups(attempt, lambda _, scale: build(scenario, pool_scale=scale), [None])
+    skipped: Skip = "quiet" if compiling.is_traced(setting, seed, law) else "idle"
+    model_of = partial(build, scenario, skip=skipped if skip else "nothing")
+    batches = run_in_groups(attempt, lambda _, scale: model_of(pool_scale=scale), [None])
     model, result = batches[-1].answer
     if record:  # again, now that the run's length is known
         result = once(model, result.elapsed_us, 0.5)
@@ -103,11 +111,13 @@ def under_law(scenario: Scenario, setting: Setting) -> Scenario:
     return known[setting.law]
 
 
-def _watched(model: Model, graph: Graph, run: loop.Run, report: Report) -> Result:
-    steps, all_bytes = loop.CHUNK, max(float(model.schedule.bytes.sum()), 1)
+def _watched(model: Model, graph: Graph, run: Run, report: Report) -> Result:
+    steps, all_bytes, shortest_s = CHUNK, max(float(model.schedule.bytes.sum()), 1), math.inf
     while int(run.outcome) == Outcome.RUNNING:
         began = time.perf_counter()
         run = _resume(model, graph, run, int(run.state.steps) + steps)
         report(min(float(run.totals.data_bytes.sum()) / all_bytes, 1))
-        steps *= 2 if time.perf_counter() - began < _REPORT_EVERY_S else 1
+        # Each call copies the run, which on a large fabric takes longer than many steps.
+        shortest_s = min(shortest_s, took_s := time.perf_counter() - began)
+        steps *= 2 if took_s < max(_REPORT_EVERY_S, 10 * shortest_s) else 1
     return _end(model, graph, run)

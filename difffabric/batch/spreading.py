@@ -15,6 +15,7 @@ from jax.core import Tracer
 from difffabric.batch.packing import Packed, is_key
 from difffabric.batch.processes import gathered, hand
 from difffabric.engine import compiling
+from difffabric.engine.compiling import on_cpu as on_cpu
 
 Tree = Any
 _WIDEST = 1024  # members that an accelerator takes at once, unless told otherwise
@@ -52,10 +53,6 @@ def stack(trees: Sequence[Tree]) -> Tree:
 def take(members: Tree, index: Any) -> Tree:
     """One member of a stack, or several."""
     return jax.tree.map(lambda leaf: leaf[index], members)
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 def lanes() -> list[Any]:

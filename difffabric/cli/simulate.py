@@ -25,6 +25,9 @@ def command(
     no_diagnosis: Annotated[
         bool, typer.Option("--no-diagnosis", help="Save the second, recorded run that it needs.")
     ] = False,
+    no_skip: Annotated[
+        bool, typer.Option("--no-skip", help="Step every tick, connection and port, as a check.")
+    ] = False,
     topology: shared.TopologyOption = None,
     traffic: shared.TrafficOption = None,
     as_dcqcn: shared.AsDcqcn = False,
@@ -44,7 +47,9 @@ def command(
     scenario = shared.load_input(source, topology, traffic, as_dcqcn, setting)
     with output.progress("Simulating") as update:
         record = bool(out) or not no_diagnosis
-        result = simulate(scenario, seed=seed, mode=mode, record=record, progress=update)
+        result = simulate(
+            scenario, seed=seed, mode=mode, record=record, progress=update, skip=not no_skip
+        )
     diagnosis = None if no_diagnosis else diagnose(result)
     summary = {
         "format_version": VERSION,

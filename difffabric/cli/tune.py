@@ -83,8 +83,10 @@ def command(
     """
     first = cluster.join(join)
     from difffabric import tuning
+    from difffabric.batch.grouping import side_by_side
     from difffabric.batch.processes import by_first
     from difffabric.formats.settings import write_setting
+    from difffabric.report.page import compile_recorded_runs
 
     if front and len(sources) > 1:
         raise typer.BadParameter("a front is for one INPUT", param_hint="--front")
@@ -122,8 +124,11 @@ def command(
             if first and stage not in _COMPILING:
                 update(done, f"Tuning: {stage}")
 
-        search = tuning.retune if retune else tuning.tune
-        tuned = search(scenarios, **space, **wishes, progress=report, on_best=keep)
+        search = partial(tuning.retune if retune else tuning.tune, **space, **wishes)
+        tasks: list[Any] = [partial(search, scenarios, progress=report, on_best=keep)]
+        if first and out:  # on the core that waits for the gradient to compile
+            tasks.append(partial(compile_recorded_runs, scenarios))
+        tuned, *_ = side_by_side(tasks)
     if first and out:
         write_setting(out / "setting.toml", tuned.setting, force)
         (out / _SO_FAR).unlink(missing_ok=True)

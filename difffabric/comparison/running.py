@@ -108,7 +108,9 @@ def _rows(
         return stacked, stacked.needs_room
 
     batches = run_in_groups(
-        together, lambda run, scale: build(hashed[run], pool_scale=scale), [None] * len(seeds)
+        together,
+        lambda run, scale: build(hashed[run], pool_scale=scale, skip="idle"),
+        [None] * len(seeds),
     )
     latest = {run: (each.answer, i) for each in batches for i, run in enumerate(each.jobs)}
     jobs = jobs_of(scenario.traffic)

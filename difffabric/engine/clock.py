@@ -41,6 +41,10 @@ class Time(Pytree):
         is_later = self - other >= 0
         return jax.tree.map(lambda a, b: jnp.where(is_later, a, b), self, other)
 
+    def earlier(self, other: Self) -> Self:
+        is_earlier = self - other <= 0
+        return jax.tree.map(lambda a, b: jnp.where(is_earlier, a, b), self, other)
+
     @property
     def total_us(self) -> Float[Array, "*shape"]:
         return self.block * BLOCK_US + self.us

@@ -1,25 +1,57 @@
-"""Compiling a run so that, on a CPU, its whole loop is one kernel."""
+"""What differs between a CPU, where a whole loop is one kernel, and an accelerator."""
 
 from collections.abc import Callable
-from functools import wraps
-from typing import Any
+from functools import cache, partial, wraps
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.core import Tracer
+from jaxtyping import Array, Bool
 
-# By default XLA hands a sum or a maximum of some thousands of numbers to a library. One such call
-# splits a large fabric's loop into hundreds of kernels, which doubles its time.
-OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+Tree = TypeVar("Tree")
+_OPTIONS: dict[str, dict[str, Any]] = {
+    # By default XLA hands a sum or a maximum of some thousands of numbers to a library. One such
+    # call splits a large fabric's loop into hundreds of kernels, which doubles its time.
+    "cpu": {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"},
+    # Sums by port would otherwise add in any order, and a seed would not give one answer.
+    "gpu": {"xla_gpu_exclude_nondeterministic_ops": True},
+}
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def options() -> dict[str, Any]:
+    """For XLA, on the default device."""
+    return _OPTIONS.get(jax.default_backend(), {})
 
 
 def jit(function: Callable[..., Any], static_argnames: tuple[str, ...] = ()) -> Callable[..., Any]:
     """`jax.jit`. Only the outermost program can have options, so inside another it has none."""
     inner = jax.jit(function, static_argnames=static_argnames)
-    outermost = jax.jit(function, static_argnames=static_argnames, compiler_options=OPTIONS)
+
+    @cache
+    def outermost() -> Callable[..., Any]:  # not at import, which must not start the back end
+        return jax.jit(function, static_argnames=static_argnames, compiler_options=options())
 
     @wraps(function)
     def call(*arguments: Any, **named: Any) -> Any:
-        is_traced = isinstance(jax.lax.neg(1), Tracer)
-        return (inner if is_traced else outermost)(*arguments, **named)
+        return (inner if is_traced() else outermost())(*arguments, **named)
 
     return call
+
+
+def only_if(needed: Bool[Array, ""], work: Callable[[], Tree], otherwise: Tree) -> Tree:
+    """A CPU skips the work when it is not needed. An accelerator would wait for the host to
+    decide, so there it is always done.
+    """
+    if on_cpu():
+        return jax.lax.cond(needed, work, lambda: otherwise)
+    return jax.tree.map(partial(jnp.where, needed), work(), otherwise)
+
+
+def is_traced(*values: Any) -> bool:
+    """Whether this is inside `jit`, or any of the values is batched or differentiated."""
+    return any(isinstance(each, Tracer) for each in [jax.lax.neg(1), *jax.tree.leaves(values)])

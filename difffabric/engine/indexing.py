@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from difffabric.engine.compiling import on_cpu
 from difffabric.pytree import Pytree, static
 
 Tree = TypeVar("Tree")
@@ -26,8 +27,10 @@ def to_device(values: Any) -> Array:
 
 
 def fusion_barrier(values: Tree) -> Tree:
-    """The same values, worked out here and not again by each reader."""
-    return jax.tree.map(jax.lax.optimization_barrier, values)
+    """The same values, worked out here and not again by each reader. An accelerator would launch
+    a kernel for each, which costs it more than the arithmetic.
+    """
+    return jax.tree.map(jax.lax.optimization_barrier, values) if on_cpu() else values
 
 
 def take(values: Array, index: Array) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 from weakref import WeakKeyDictionary
 
 import jax
@@ -13,11 +13,13 @@ from numpy.typing import ArrayLike
 
 from difffabric.control.nic import Nic
 from difffabric.control.setting import Setting
+from difffabric.engine.compiling import on_cpu
 from difffabric.engine.graph.chains import Durations
 from difffabric.engine.graph.schedule import Schedule
 from difffabric.engine.network import Forwarding, Network, Paths, Scalar, to_device
 from difffabric.engine.routing.trunks import Trunks
-from difffabric.errors import InputError
+from difffabric.engine.skipping.sizes import Skipping
+from difffabric.errors import InputError, unknown
 from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS, longest_step_us
 from difffabric.fabric.routing import (
     NO_PORT,
@@ -48,17 +50,25 @@ class Model(NamedTuple):
     hosts: Int[Array, ""]
     limit_us: Scalar
     forwarding: Forwarding | None = None  # for `routes`, where packets spread or routes change
+    skipping: Skipping = Skipping()
 
 
-_built: WeakKeyDictionary[Scenario, dict[tuple[int, bool], Model]] = WeakKeyDictionary()
+Skip = Literal["nothing", "quiet", "idle"]
+_built: WeakKeyDictionary[Scenario, dict[tuple[int, Skip, bool], Model]] = WeakKeyDictionary()
 
 
-def build(scenario: Scenario, *, pool_scale: int = 1) -> Model:
-    """The scenario's arrays. `pool_scale` makes room for so many times the messages in flight."""
+def build(scenario: Scenario, *, pool_scale: int = 1, skip: Skip = "quiet") -> Model:
+    """The scenario's arrays. `pool_scale` makes room for so many times the messages in flight.
+
+    A run jumps over `"quiet"` time. With `"idle"` it also leaves idle connections and ports out of
+    its steps, on a CPU. That compiles for longer, and gains nothing under `vmap`.
+    """
     check_scenario(scenario)
-    models, key = _built.setdefault(scenario, {}), (pool_scale, jax.config.read("jax_enable_x64"))
-    if key not in models:
-        models[key] = build_anew(scenario, pool_scale)
+    if skip not in get_args(Skip):
+        raise unknown("thing to skip", skip, get_args(Skip))
+    key = pool_scale, skip, jax.config.read("jax_enable_x64")
+    if key not in (models := _built.setdefault(scenario, {})):
+        models[key] = build_anew(scenario, pool_scale, skip=skip)
     return models[key]
 
 
@@ -166,7 +176,9 @@ def _lasting(scenario: Scenario) -> np.ndarray:
     )
 
 
-def build_anew(scenario: Scenario, pool_scale: int = 1, pooled: bool = True) -> Model:
+def build_anew(
+    scenario: Scenario, pool_scale: int = 1, pooled: bool = True, skip: Skip = "quiet"
+) -> Model:
     """Unless `pooled`, each lone message has a connection to itself, and none can be crowded."""
     fabric, traffic, routes = scenario.fabric, scenario.traffic, route(scenario)
     columns = pd.DataFrame(np.column_stack([traffic.queue_pair, routes.data, routes.ack]))
@@ -192,13 +204,18 @@ def build_anew(scenario: Scenario, pool_scale: int = 1, pooled: bool = True) -> 
         busiest_us = np.bincount(routes.data.ravel() + 1, hop_us.ravel()).max() / least_share
         limit_us = (traffic.earliest_start_us(slow_us) + slow_us).max() + _PATIENCE * busiest_us
         limit_us += _LEAST_LIMIT_US + max((change.at_us for change in fabric.schedule), default=0)
+    schedule = Schedule.of(traffic, queue_pair, times, step_us, pool_scale, pooled)
+    skipping = Skipping(quiet_time=skip != "nothing")
+    if skip == "idle" and forwarding is None and on_cpu():
+        skipping = Skipping.of_idle(traffic, schedule, routes, times.alone_us, network.ports)
     return Model(
         network=network,
-        schedule=Schedule.of(traffic, queue_pair, times, step_us, pool_scale, pooled),
+        schedule=schedule,
         routes=jax.tree.map(_with_stand_in, routes),
         hosts=to_device(len(fabric.hosts)),
         limit_us=to_device(float(min(limit_us, MAX_TIME_US))),
         forwarding=jax.tree.map(_with_stand_in, forwarding),
+        skipping=skipping,
     )
 
 

@@ -248,6 +248,9 @@ class Paths(NamedTuple):
         """False from a host to itself."""
         return self.data[0] < network.ports - 1
 
+    def renumbered(self, number: Int[Array, " port"]) -> "Paths":
+        return self._replace(data=take(number, self.data), ack=take(number, self.ack))
+
     def take(self, index: Int[Array, " connection"]) -> "Paths":
         return jax.tree.map(lambda each: take(each, index), self)
 

@@ -43,7 +43,16 @@ class Series(NamedTuple):
             before.rates.rate_mbps / 1000 * (after.senders.rate > 0) * dt,
             dt,
         )
-        added = (rows.at[row].add(x, mode="drop") for rows, x in zip(self[1:], sums, strict=True))
+        slots, every = after.working_set, (row, slice(None))
+        port, connection = (
+            ((row, slots.ports[:-1]), (row, slots.connections)) if slots else (every, every)
+        )
+        added = (
+            rows.at[cells].add(more, mode="drop")
+            for rows, cells, more in zip(
+                self[1:], (port, port, port, connection, row), sums, strict=True
+            )
+        )
         return Series(self.time_us, *added)
 
     def averaged(self, model: Model) -> "Series":

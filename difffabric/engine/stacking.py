@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from difffabric.engine.model import Model, build
+from difffabric.engine.skipping.sizes import Skipping
 from difffabric.errors import InputError
 from difffabric.fabric.routing import NO_PORT
 from difffabric.scenario import Scenario
@@ -36,6 +37,7 @@ def padded(models: Sequence[Model]) -> list[Model]:
         each._replace(
             network=each.network.replace(delay_levels=levels),
             schedule=each.schedule.replace(**common),
+            skipping=Skipping(quiet_time=each.skipping.quiet_time),
         )
         for each in models
     ]

@@ -61,13 +61,20 @@ class Totals(Pytree):
     data_bytes: PerConnection  # that left the NIC, headers included
 
 
+class WorkingSet(Pytree):
+    """The connections and ports that a step holds, where it does not hold all, in their order."""
+
+    connections: Int[Array, " connection"]
+    ports: Int[Array, " port"]
+
+
 class State(Pytree):
     now: Time
     tick: Int[Array, ""]  # whole ticks of `step_us` since the run began
     fraction: Scalar  # of a tick beyond those; 0 unless a step was cut short
     last_tick: Int[Array, ""]  # at which the step before began
     steps: Int[Array, ""]  # taken so far; fewer than the ticks, since quiet time is jumped over
-    calm_us: Scalar  # since anything was queued
+    calm_us: Scalar  # since more than a trace was queued
     seed: UInt32[Array, ""]
     law: RateLaw
     control: Control
@@ -87,6 +94,7 @@ class State(Pytree):
     peak_bytes: PerPort
     totals: Totals
     gradient: Gradient | None = static()  # None for a fabric that is not differentiable
+    working_set: WorkingSet | None = None
 
     @property
     def differentiable(self) -> bool:

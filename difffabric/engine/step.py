@@ -9,8 +9,8 @@ from jax.typing import ArrayLike
 
 from difffabric.engine.network import Network, PerPort, Scalar
 from difffabric.engine.orders import Orders, give
-from difffabric.engine.quiet import is_steady, step_ticks
 from difffabric.engine.routing.detours import follow_routes
+from difffabric.engine.skipping.quiet import is_calm, is_steady, step_ticks
 from difffabric.engine.stages.acks import update_acks
 from difffabric.engine.stages.budget import port_budgets
 from difffabric.engine.stages.marking import delay_feedback, mark
@@ -54,7 +54,7 @@ def step(
         fraction=(state.fraction + ticks % 1) % 1,
         last_tick=state.tick,
         steps=state.steps + 1,
-        calm_us=jnp.where((moved.queue_after > 0).any(), 0, state.calm_us + dt),
+        calm_us=jnp.where(is_calm(network, moved, marking + paused_share), state.calm_us + dt, 0),
         steady=~sent.ran_dry & is_steady(before, state),
     ), finished
 

@@ -2,6 +2,7 @@
 
 import warnings
 from base64 import b64encode
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Any, NamedTuple
@@ -96,6 +97,12 @@ def run_page(diagnosis: Diagnosis) -> str:
         figures=pd.DataFrame(tables.figures(result)),
         ports=_hottest({"": result}),
     )
+
+
+def compile_recorded_runs(scenarios: Sequence[Scenario]) -> None:
+    """What `tuning_page` will need, by runs that end at once."""
+    for scenario in scenarios:
+        simulate(scenario.replace(limit_us=1e-3), record=True)
 
 
 def sensitivity_page(found: Sensitivity) -> str:

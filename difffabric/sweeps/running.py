@@ -120,7 +120,7 @@ def _rows(plan: Plan, rows: np.ndarray, whole: bool, count: Report) -> pd.DataFr
 
     batches = run_in_groups(
         together,
-        lambda job, scale: build(runs[job].scenario, pool_scale=scale),
+        lambda job, scale: build(runs[job].scenario, pool_scale=scale, skip="idle"),
         [(run.setting.by == "fabric", run.setting.law, *sorted(run.setting.own)) for run in runs],
     )
     tables = [

@@ -71,7 +71,7 @@ class Condition:
         fabric, random = scenario.fabric, np.random.default_rng(seed)
         if self.other_paths:
             scenario = scenario.replace(ecmp_seed=1 + int(random.integers(2**30)))
-        model = build(scenario, pool_scale=pool_scale)
+        model = build(scenario, pool_scale=pool_scale, skip="idle")
         network, schedule = model.network, model.schedule
 
         links = fabric.uplinks if len(fabric.uplinks) else np.arange(len(fabric.ends))

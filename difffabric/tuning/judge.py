@@ -178,13 +178,21 @@ class Judge:
         found = (_rates_times(fan_in, each) for each in self._sloped(jobs))
         return [[(part, next(found)) for part, _ in parts] for _ in settings]
 
+    def compile_runs(self) -> None:
+        """Under every condition, by runs that end at once."""
+        reshaping = {(each.nic, each.fan_in): each for each in self.conditions}.values()
+        jobs = [
+            Job(_ending_at_once(part.model(condition, 0)), self.for_engine(part, None), 0)
+            for condition, part in product(reshaping, self.parts)
+        ]
+        runs.run_all(runs.scored, lambda i, _: jobs[i], len(jobs), self.law, self.objective.customs)
+
     def compile_slopes(self) -> None:
         """By runs that end at once."""
-        no_time: Any = np.zeros(())
         weights = self.objective.weights
         self._sloped(
             [
-                Job(model._replace(limit_us=no_time), self.for_engine(part, None), 0, weights)
+                Job(_ending_at_once(model), self.for_engine(part, None), 0, weights)
                 for part, _ in self._heavy_parts()
                 for model in [part.model(Condition(), 0)]
             ]
@@ -291,6 +299,11 @@ class Judge:
             kept = order[:count]
             chosen += [(mine[i], weight * time_us[i] / time_us[kept].sum()) for i in kept]
         return chosen
+
+
+def _ending_at_once(model: Model) -> Model:
+    no_time: Any = np.zeros(())
+    return model._replace(limit_us=no_time)
 
 
 def _rates_times(factor: int, setting: Setting) -> Setting:

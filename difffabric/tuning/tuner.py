@@ -132,6 +132,7 @@ def begin(search: Search, origins: Sequence[Setting], effort: float, sloped: boo
     def screen() -> None:
         size()
         search.score(distinct([*map(search.space.adopt, origins)]), "start", 0)
+        judge.compile_runs()
 
     if len(judge.parts) > 1:
         size()  # which tells the phases that are worth a gradient

@@ -164,7 +164,7 @@ def test_a_run_compiles_to_one_kernel_on_a_cpu():
 @pytest.mark.parametrize("nested", [False, True])
 def test_a_loop_with_a_long_reduction_calls_no_library(nested, tmp_path, monkeypatch):
     """Such a call would split the loop's kernel. Inside another program no option can be given."""
-    options = compiling.OPTIONS | {"xla_dump_to": str(tmp_path)}
+    options = compiling.options() | {"xla_dump_to": str(tmp_path)}
     monkeypatch.setattr(compiling, "OPTIONS", options)
     largest = compiling.jit(lambda rows: rows.max(axis=0))
     assert (jax.jit(largest) if nested else largest)(np.eye(2, 20_000)).sum() == 2

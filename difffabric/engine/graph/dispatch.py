@@ -1,5 +1,6 @@
 """Playing a message graph on the step: when a message finishes, which may be posted?"""
 
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from difffabric.engine.clock import BLOCK_US, Time
+from difffabric.engine.compiling import only_if
 from difffabric.engine.graph.schedule import NEVER_US, Schedule
 from difffabric.engine.indexing import Table, take, where_in
 from difffabric.engine.network import Network, Paths, PerConnection, Scalar
@@ -39,6 +41,8 @@ class Graph(Pytree):
     earliest: Time
     candidates: Table  # by place in the sequence, as are the routes
     routes: Table
+    turn: Int[Array, " message"]  # its place in the schedule's order
+    port_slot: Int[Array, " port"] | None = None  # each port's place in the working set
 
     @classmethod
     def of(cls, schedule: Schedule, paths: Paths) -> Self:
@@ -55,7 +59,9 @@ class Graph(Pytree):
         routes = (paths, schedule.window_bytes, schedule.fixed_gbps)
         tables = (Table.of(candidates), Table.of(routes))
         in_sequence = jax.tree.map(lambda rows: rows[schedule.sequence], tables)
-        return cls(schedule, paths, earliest, *in_sequence)
+        turn = jnp.full(len(schedule.gate), schedule.messages)
+        turn = turn.at[schedule.order].set(jnp.arange(len(schedule.order)))
+        return cls(schedule, paths, earliest, in_sequence[0], in_sequence[1], turn)
 
     @property
     def first_start(self) -> Time:
@@ -132,18 +138,22 @@ def dispatch(
     network: Network, graph: Graph, state: State, progress: Progress, finished: Finished, now: Time
 ) -> tuple[State, Progress]:
     """After a step: note what finished, and post what may start."""
-    finished = Finished(*(each.reshape(progress.message.shape) for each in finished))
     dry = state.senders.waiting_bytes + state.senders.rate <= 0
     progress = progress.replace(dry_us=dry * (progress.dry_us + network.step_us))
-
-    def serve(state: State, progress: Progress) -> tuple[State, Progress]:
-        progress = _note_finishes(graph.schedule, progress, finished, now)
-        return post_ready(network, graph, state, progress, now)
-
+    served = partial(serve, network, graph, state, progress, finished, now)
     if state.differentiable:  # a gradient would keep both branches' values
-        return serve(state, progress)
+        return served()
     needed = finished.slots.any() | (progress.due - now <= network.step_us)
-    return jax.lax.cond(needed, serve, lambda *same: same, state, progress)
+    return only_if(needed, served, (state, progress))
+
+
+def serve(
+    network: Network, graph: Graph, state: State, progress: Progress, finished: Finished, now: Time
+) -> tuple[State, Progress]:
+    """`dispatch`, whether or not anything has finished or is due."""
+    finished = Finished(*(each.reshape(progress.message.shape) for each in finished))
+    progress = _note_finishes(graph.schedule, progress, finished, now)
+    return post_ready(network, graph, state, progress, now)
 
 
 def post_ready(
@@ -157,7 +167,7 @@ def post_ready(
     place = jnp.where(in_chain, progress.cursor + turn, schedule.messages)
     message, gate, fresh, earliest, gap_us, size, slack_us = graph.candidates.take(place)
     (paths, window_bytes, fixed_gbps), fresh = graph.routes.take(place[0]), fresh > 0
-    paths = paths.at(network, now)
+    paths = paths.at(network, now) if graph.port_slot is None else paths.renumbered(graph.port_slot)
     has_row = (rows.in_turn(rows.stage) == Stage.NONE) & (~fresh | (idle & (turn == 0)))
     ready = in_chain & has_row & (take(progress.missing, gate) == 0)
 

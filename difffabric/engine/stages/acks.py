@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Self
 
-import jax
 import jax.numpy as jnp
 
+from difffabric.engine.compiling import only_if
 from difffabric.engine.indexing import segment_sum
 from difffabric.engine.network import Network, PerConnection, PerPort
 from difffabric.engine.stages.marking import EVERY, trace_back
@@ -41,4 +41,4 @@ def update_acks(network: Network, state: State) -> State:
 
     awaited = (state.messages.stage == Stage.ACK_QUEUED).any()
     due = (state.steps % EVERY == 0) | (state.calm_us > 0) | awaited
-    return state.replace(acks=jax.lax.cond(due, anew, lambda: state.acks))
+    return state.replace(acks=only_if(due, anew, state.acks))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import jax
 import jax.numpy as jnp
 
+from difffabric.engine.compiling import only_if
 from difffabric.engine.indexing import fusion_barrier
 from difffabric.engine.network import Network, PerPort, Scalar
 from difffabric.engine.stages import pfc
@@ -38,7 +38,7 @@ def port_budgets(network: Network, state: State, dt: Scalar) -> Budget:
         return jnp.where((used > 0) & (state.queues.bytes <= 0), 1 - used, 0)
 
     starts_within = ((active_us > 0) & (active_us < dt)).any()
-    idle = jax.lax.cond(starts_within, idle_share, lambda: jnp.zeros(network.ports))
+    idle = only_if(starts_within, idle_share, jnp.zeros(network.ports))
     return Budget(
         dt=dt,
         capacity=capacity,

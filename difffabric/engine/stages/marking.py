@@ -11,11 +11,11 @@ from itertools import accumulate
 from operator import mul
 from typing import TYPE_CHECKING, Self
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from difffabric.control.setting import Setting
+from difffabric.engine.compiling import only_if
 from difffabric.engine.delay_line import DelayLine
 from difffabric.engine.indexing import fusion_barrier
 from difffabric.engine.network import Network, PerConnection, PerPort
@@ -156,7 +156,7 @@ def delay_feedback(network: Network, state: State) -> tuple[State, DelayedFeedba
         )
 
     due = (state.steps % EVERY == 0) | (state.calm_us > 0)
-    waits = anew() if state.law.fresh_rtt else jax.lax.cond(due, anew, lambda: history.waits)
+    waits = anew() if state.law.fresh_rtt else only_if(due, anew, history.waits)
     marks = history.marking.read(history.now, waits.mark_lag, ports)
     # Feedback that is held up stops, and then comes in a burst; it is never heard twice.
     lag = fusion_barrier(jnp.minimum(_in_ticks(network, return_us), history.lag + 1))

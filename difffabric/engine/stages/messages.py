@@ -10,10 +10,10 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from difffabric.engine.compiling import only_if
 from difffabric.engine.indexing import take
 from difffabric.engine.network import Network, PerConnection
 from difffabric.pytree import Pytree
@@ -105,10 +105,8 @@ def end_messages(
         stage = jnp.where(through, Stage.ON_WIRES, stage)
         return stage, jnp.where(through, to_go_us, since_us), trunks_us
 
-    stage, clock_us, trunks_us = jax.lax.cond(
-        (arrives | queued).any(),
-        follow_acks,
-        lambda: (messages.stage, clock_us, messages.trunks_us),
+    stage, clock_us, trunks_us = only_if(
+        (arrives | queued).any(), follow_acks, (messages.stage, clock_us, messages.trunks_us)
     )
     ends = (stage == Stage.ON_WIRES) & (clock_us <= network.step_us)
     spans = jnp.floor(senders.sent_bytes * (1 / _SPAN_BYTES)) * _SPAN_BYTES

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Self
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from difffabric.engine.compiling import only_if
 from difffabric.engine.indexing import fusion_barrier, segment_sum, take
 from difffabric.engine.network import (
     MBPS_PER_BYTE_PER_US,
@@ -103,7 +103,7 @@ def share_nic(network: Network, state: State, budget: Budget) -> tuple[State, Se
         return jnp.where(allowed < offered, allowed / jnp.maximum(offered, 1e-3), 1)
 
     may_pause = (budget.allowance < usable).any()
-    open_share = jax.lax.cond(may_pause, unpaused_share, lambda: jnp.ones(network.ports))
+    open_share = only_if(may_pause, unpaused_share, jnp.ones(network.ports))
     claimed = segment_sum(nic, claim * active_us, network.ports)
     stretch = jnp.where(claimed > 0, usable / (claimed + 1e-3), _MOST_STRETCH)
     unpaused_rate, opened = jnp.minimum(paced, claim * take(stretch, nic)), take(open_share, nic)

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 
-from difffabric.control.law import Feedback
+from difffabric.control.law import Feedback, Hops
 from difffabric.engine.adjoint.fading import faded
+from difffabric.engine.compiling import only_if
 from difffabric.engine.indexing import fusion_barrier, segment_sum, take
 from difffabric.engine.network import MBPS_PER_BYTE_PER_US, Network, PerConnection, Scalar
 from difffabric.engine.stages.telemetry import read_stamps
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def react(network: Network, state: State, sent: Sent, heard: DelayedFeedback, dt: Scalar) -> State:
-    packet_rate = heard.acknowledged / network.packet_bytes
+    packet_rate, nic_port = heard.acknowledged / network.packet_bytes, state.paths.data[0]
     feedback = Feedback(
         elapsed_us=dt,
         packets=packet_rate * dt,
@@ -30,7 +31,7 @@ def react(network: Network, state: State, sent: Sent, heard: DelayedFeedback, dt
         line_mbps=state.paths.line_mbps,
         uniform=_uniform(state),
         cnp_share=cnp_share(network, state, packet_rate * heard.marked),
-        nic_port=state.paths.data[0],
+        nic_port=take(state.working_set.ports, nic_port) if state.working_set else nic_port,
         burst_packets=heard.burst_packets,
         packet_bytes=network.packet_bytes,
         base_rtt_us=_base_rtt_us(network, state),
@@ -38,6 +39,25 @@ def react(network: Network, state: State, sent: Sent, heard: DelayedFeedback, dt
     )
     rates = faded(state.rates, dt) if state.gradient == "stable" else state.rates
     return state.replace(rates=state.law.react(state.control.parameters, rates, feedback))
+
+
+def react_to_silence(network: Network, state: State, dt: Scalar) -> State:
+    """Every connection's law, after a time in which it sent and heard nothing."""
+    paths, zero = state.paths, jnp.zeros_like(state.delivered)
+    by_hop = jnp.zeros(paths.data[1:].shape)
+    feedback = Feedback(
+        elapsed_us=dt,
+        packets=zero,
+        marked=zero,
+        sent_bytes=zero,
+        rtt_us=paths.rtt_us,
+        line_mbps=paths.line_mbps,
+        uniform=zero + 0.5,
+        packet_bytes=network.packet_bytes,
+        base_rtt_us=_base_rtt_us(network, state),
+        hops=Hops(by_hop, by_hop),
+    )
+    return state.replace(rates=state.law.react(state.control.parameters, state.rates, feedback))
 
 
 def cnp_share(network: Network, state: State, mark_rate: PerConnection) -> PerConnection:
@@ -55,7 +75,7 @@ def cnp_share(network: Network, state: State, mark_rate: PerConnection) -> PerCo
     all_free = jnp.ones_like(mark_rate)
     if not network.behaviours.limits_cnps:
         return all_free
-    return jax.lax.cond(network.cnp_gap_per_port > 0, per_port, lambda: all_free)
+    return only_if(network.cnp_gap_per_port > 0, per_port, all_free)
 
 
 def _base_rtt_us(network: Network, state: State) -> PerConnection:
@@ -74,5 +94,7 @@ def _uniform(state: State) -> PerConnection:
 
     time = state.tick.astype(u) + (state.fraction * 2.0**31).astype(u)
     stream = fusion_barrier(mixed(mixed(state.seed + u(1)) + time))
-    bits = mixed(stream + jnp.arange(len(state.delivered), dtype=u) * u(0x9E3779B9)) >> 8
+    slots = state.working_set
+    connection = slots.connections if slots else jnp.arange(len(state.delivered))
+    bits = mixed(stream + connection.astype(u) * u(0x9E3779B9)) >> 8
     return fusion_barrier(bits.astype(jnp.int32).astype(float) / 2**24)

@@ -38,7 +38,7 @@ def bound_us(scenario: Scenario, ideal_us: ArrayLike) -> float:
 
 def _without_collisions(scenario: Scenario, pool_scale: int) -> Model | None:
     """Each connection takes, of several ECMP draws, the route that is least loaded so far."""
-    traffic, model = scenario.traffic, build(scenario, pool_scale=pool_scale)
+    traffic, model = scenario.traffic, build(scenario, pool_scale=pool_scale, skip="idle")
     if not len(scenario.fabric.uplinks) or len(traffic) > _MOST_BALANCED:
         return None
     free = traffic.replace(path=traffic.path[:, :0], ack_path=traffic.ack_path[:, :0])
@@ -72,18 +72,18 @@ def _without_slow_links(scenario: Scenario, pool_scale: int) -> Model | None:
     mended = fabric.replace(gbps=usual, schedule=schedule)
     if scenario.setting.groups and scenario.setting.by == "speed":
         scenario = scenario.replace(setting=scenario.nic.preset)  # which no model holds
-    return build(scenario.replace(fabric=mended), pool_scale=pool_scale)
+    return build(scenario.replace(fabric=mended), pool_scale=pool_scale, skip="idle")
 
 
 def _with_more_buffer(scenario: Scenario, pool_scale: int) -> Model | None:
-    model = build(scenario, pool_scale=pool_scale)
+    model = build(scenario, pool_scale=pool_scale, skip="idle")
     buffer_bytes = 4 * np.asarray(model.network.buffer_bytes)
     return model._replace(network=model.network.replace(buffer_bytes=buffer_bytes))
 
 
 def _without_skew(scenario: Scenario, pool_scale: int) -> Model | None:
     """The messages of a collective, or all that are in none, share its bytes equally."""
-    traffic, model = scenario.traffic, build(scenario, pool_scale=pool_scale)
+    traffic, model = scenario.traffic, build(scenario, pool_scale=pool_scale, skip="idle")
     groups = [traffic.collective, traffic.src == traffic.dst]
     even = pd.Series(traffic.bytes).groupby(groups).transform("mean").to_numpy()
     if np.allclose(even, traffic.bytes, rtol=0.05):

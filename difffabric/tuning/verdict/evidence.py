@@ -86,7 +86,8 @@ def what_if(judge: Judge, answer: Setting | None, seeds: int) -> pd.DataFrame:
     """Completion under the answer with one trouble taken away, and at the bandwidth bound."""
     parts, draws = judge.parts, judge.draws(seeds, 0)
     models = {
-        (part, "as it is"): build(part.scenario, pool_scale=part.pool_scale) for part in parts
+        (part, "as it is"): build(part.scenario, pool_scale=part.pool_scale, skip="idle")
+        for part in parts
     }
     models |= {
         (part, name): model

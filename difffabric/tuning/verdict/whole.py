@@ -102,7 +102,9 @@ def single_runs(judge: Judge, answer: Setting | None) -> list[Result]:
     own = {part.scenario: part for part in judge.parts}
     parts = [own.get(each) or Part(each, owner) for owner, each in enumerate(judge.scenarios)]
     jobs = [(part, answer, 0) for part in parts]
-    answers = judge.run(jobs, lambda i: build(parts[i].scenario, pool_scale=parts[i].pool_scale))
+    answers = judge.run(
+        jobs, lambda i: build(parts[i].scenario, pool_scale=parts[i].pool_scale, skip="idle")
+    )
     return [
         replace(result, scenario=part.scenario)
         for part, (_, result) in zip(parts, answers, strict=True)

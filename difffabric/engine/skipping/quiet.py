@@ -1,4 +1,4 @@
-"""How far one step goes: while nothing queues and no rate changes, up to the next event."""
+"""How far one step goes: while no queue and no rate changes, up to the next event."""
 
 import jax
 import jax.numpy as jnp
@@ -6,23 +6,36 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool
 
 from difffabric.engine.clock import Time
-from difffabric.engine.network import Network, Scalar
+from difffabric.engine.compiling import only_if
+from difffabric.engine.network import Network, PerPort, Scalar
 from difffabric.engine.stages.messages import Stage, undelivered_bytes
+from difffabric.engine.stages.queues import Departures
 from difffabric.engine.state import State
 
 _MOST_TICKS = 2**20  # so that float32 still counts a step's microseconds
+_TRACE_US = 0.25  # the longest wait in a queue that counts as none
+_STANDING = 1e-6  # of a step's service: a change in a queue that is only rounding
 _PARTS, _LEAST_PARTS = 64, 4  # a step that is cut short takes whole parts of a tick
 
 
 def step_ticks(network: Network, state: State, most_ticks: ArrayLike) -> Scalar:
     """The coming step's length. A `most_ticks` of 0 or less counts as 1."""
     network, state, most = jax.lax.stop_gradient((network, state, jnp.asarray(most_ticks, float)))
-    quiet = jax.lax.cond(
-        state.calm_us > 0, _ticks_to_event, lambda *_: jnp.ones(()), network, state
-    )
+    quiet = only_if(state.calm_us > 0, lambda: _ticks_to_event(network, state), jnp.ones(()))
     short = jnp.maximum(jnp.floor(most * _PARTS), _LEAST_PARTS) / _PARTS
     whole = jnp.floor(jnp.clip(jnp.minimum(quiet, most), 1, _MOST_TICKS))
     return jnp.where((most > 0) & (most < 1), short, whole)
+
+
+def is_calm(network: Network, moved: Departures, acting: PerPort) -> Bool[Array, ""]:
+    """Whether every queue is empty, or is a trace that stands still and is not `acting` on senders.
+
+    A port that is offered exactly its speed, as in a ring, never drains the trace of a start.
+    """
+    before, after = moved.queue_before, moved.queue_after
+    stands = jnp.abs(after - before) <= _STANDING * moved.service
+    is_trace = stands & (after <= _TRACE_US * network.speed) & (acting <= 0)
+    return ((after <= 0) | is_trace).all()
 
 
 def is_steady(before: State, after: State) -> Bool[Array, " connection"]:

@@ -1,0 +1,69 @@
+"""Runs that skip quiet time, or idle connections and ports, beside runs that skip nothing."""
+
+import numpy as np
+import pytest
+import small
+
+import difffabric
+from difffabric import Scenario, Traffic, build, simulate
+from difffabric.engine.series import Series
+from difffabric.engine.skipping.sizes import Skipping, Slots
+from difffabric.fabric import leaf_spine
+from difffabric.traffic import all_reduce, all_to_all, incast
+from difffabric.traffic.compose import delayed, sequence
+
+FIGURES = ("completion_us", "queue_delay_us", "peak_queue_kb", "paused_us", "marked_packets")
+
+
+@pytest.fixture(scope="module")
+def in_turns():
+    """All hosts at once; incasts one after another, twice; a ring; and one more by the clock."""
+    incasts = [incast([(host + n) % 12 for n in (1, 4, 7)], host, 3e6) for host in range(0, 12, 3)]
+    turns = [all_to_all(range(12), 2e5), *incasts, *incasts, all_reduce(range(4), 4e7)]
+    traffic = Traffic.merge([sequence(turns, gap_us=30), delayed(incast([2, 9], 5, 1e6), 2500)])
+    return Scenario(leaf_spine(8, 4, spines=2, buffer_bytes=4e6), traffic)
+
+
+def recorded(scenario, skipping):
+    model = build(scenario)._replace(skipping=skipping)
+    return difffabric.run(model, scenario.setting, series=Series.blank(model, 30_000.0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "skipping",
+    [Skipping(usual=Slots(8, 40)), Skipping(in_use=Slots(132, 48))],
+    ids=["parked", "unused ports"],
+)
+def test_a_working_set_changes_no_figure_message_port_or_series(in_turns, skipping):
+    plain = recorded(in_turns, Skipping(quiet_time=False))
+    skipped = recorded(in_turns, skipping)
+    assert plain.finished and plain.marked_packets > 0 and plain.paused_us > 0
+    assert skipped.steps < 0.6 * plain.steps
+    for name in FIGURES:
+        assert getattr(skipped, name) == pytest.approx(getattr(plain, name), rel=0.01), name
+    np.testing.assert_allclose(skipped.finish_us, plain.finish_us, rtol=0.005)
+    np.testing.assert_allclose(skipped.port_sent_bytes, plain.port_sent_bytes, rtol=0.01, atol=1e3)
+    for name in ("gbps", "rate_gbps"):
+        ours, theirs = (getattr(each.series, name).sum(axis=0) for each in (skipped, plain))
+        assert np.abs(ours - theirs).sum() < 0.05 * theirs.sum(), name
+
+
+def test_the_switch_makes_every_tick_a_step():
+    scenario = small.on_a_star([0, 1, 2, 3], [1, 2, 3, 0], 2e7)
+    skipped, plain = simulate(scenario), simulate(scenario, skip=False)
+    assert plain.steps >= plain.completion_us / scenario.step_us > 4 * skipped.steps
+    np.testing.assert_allclose(skipped.finish_us, plain.finish_us, rtol=1e-4)
+
+
+def test_a_pipeline_gets_slots_for_one_stage_under_any_ecmp_draw():
+    scenario = difffabric.load("dense-1024")
+    one, other = (build(scenario.replace(ecmp_seed=n), skip="idle").skipping for n in (0, 1))
+    assert one.usual == other.usual
+    assert 1024 / 4 <= one.usual.connections < 1024 / 2
+
+
+def test_nothing_is_parked_where_each_message_draws_its_own_route():
+    scenario = difffabric.load("dense-1024").replace(nic="hpcc-ns3")
+    skipping = build(scenario, skip="idle").skipping
+    assert skipping.usual is None and skipping.in_use is None
