@@ -18,11 +18,12 @@ import pandas as pd
 from uneven import load
 
 from difffabric.report.canvas import canvas, label, png
-from difffabric.tuning import starts, tuner
-from difffabric.tuning.effort import GRADIENT_RUNS, Effort
-from difffabric.tuning.judge import Judge
+from difffabric.tuning import tuner
+from difffabric.tuning.evaluation.evaluator import Evaluator
 from difffabric.tuning.objectives import Objective
-from difffabric.tuning.search import Search
+from difffabric.tuning.optimizers import starts
+from difffabric.tuning.optimizers.effort import GRADIENT_RUNS, Effort
+from difffabric.tuning.optimizers.search import Search
 from difffabric.tuning.space import Space
 
 CHECKPOINTS = np.array([0.06, 0.1, 0.14, 0.19, 0.25, 0.33, 0.42, 0.55, 0.75, 1.0])  # of the budget
@@ -33,11 +34,13 @@ UNSEEN = 6
 
 def curve(scenario, space, method, seed, runs):
     objective = Objective.of(limits={"completion_us": None, "paused_us": None})
-    judge = Judge([scenario], None, objective, [], seed=seed, grouped=bool(space.base.groups))
-    judge.size_up()
-    unseen = judge.draws(UNSEEN)
-    search = Search(judge, space, np.random.default_rng([seed, 1]), Effort.of_search(runs))
-    tuner.begin(search, [scenario.setting, *starts.usual(scenario)], 1, sloped=False)
+    evaluator = Evaluator(
+        [scenario], None, objective, [], seed=seed, grouped=bool(space.base.groups)
+    )
+    evaluator.size_up()
+    unseen = evaluator.draws(UNSEEN)
+    search = Search(evaluator, space, np.random.default_rng([seed, 1]), Effort.of_search(runs))
+    tuner.begin(search, [scenario.setting, *starts.usual(scenario)], 1, with_gradient=False)
     tuner.optimize(search, method)
     rows, costs = [], {}
     spent = np.array([each.runs + GRADIENT_RUNS * each.gradients for each in search.tried])
@@ -45,7 +48,7 @@ def curve(scenario, space, method, seed, runs):
         so_far = search.tried[: np.searchsorted(spent, max(share * spent[-1], spent[0]), "right")]
         best = min(so_far, key=lambda each: each.change + each.fault)
         if id(best) not in costs:
-            costs[id(best)] = judge.score([best.setting], unseen).given(0)[0, 0]
+            costs[id(best)] = evaluator.score([best.setting], unseen).given(0)[0, 0]
         rows.append((share, spent[len(so_far) - 1], so_far[-1].seconds, costs[id(best)]))
     table = pd.DataFrame(rows, columns=["share", "runs", "seconds", "cost_us"])
     return table.assign(method=method)

@@ -13,7 +13,7 @@ import pandas as pd
 import difffabric
 from difffabric.formats.reference import case_folders
 from difffabric.tuning import Condition
-from difffabric.tuning.judge import Judge
+from difffabric.tuning.evaluation.evaluator import Evaluator
 from difffabric.tuning.objectives import Objective
 
 EFFORT, SEEDS, DRAWS = 0.3, 2, 12
@@ -31,9 +31,11 @@ for name in sys.argv[1:] or ["three-tier-16", "all-to-all-16"]:
         for options in WAYS.values()
         for seed in range(SEEDS)
     ]
-    judge = Judge([scenario], None, Objective.of(), [DEGRADED], seed=SEEDS)
+    evaluator = Evaluator([scenario], None, Objective.of(), [DEGRADED], seed=SEEDS)
     table = pd.DataFrame(index=["current", *np.repeat(list(WAYS), SEEDS)])
     for index, fabric in enumerate(("healthy", "degraded")):
-        figures = judge.compare(answers, judge.draws(DRAWS, index)).figures.mean(axis=1)[:, 0]
+        figures = evaluator.compare(answers, evaluator.draws(DRAWS, index)).figures.mean(axis=1)[
+            :, 0
+        ]
         table[[f"{fabric} cost_us", f"{fabric} completion_us"]] = figures[:, :2]
     print(f"\n{name}\n{table.groupby(level=0, sort=False).mean().round().to_string()}", flush=True)

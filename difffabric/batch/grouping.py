@@ -42,7 +42,7 @@ def run_in_groups(
             groups[shapes[id(model)], keys[job]].append(job)
         tasks = [partial(run, jobs, [models[job] for job in jobs]) for jobs in groups.values()]
         scales = {}
-        for jobs, (answer, needs) in zip(groups.values(), side_by_side(tasks), strict=True):
+        for jobs, (answer, needs) in zip(groups.values(), run_concurrently(tasks), strict=True):
             needs = np.broadcast_to(False if isinstance(needs, Tracer) else needs, len(jobs))
             batches.append(Batch(jobs, answer, ~needs))
             for job in np.compress(needs, jobs).tolist():
@@ -55,7 +55,7 @@ def shape_of(tree: Any) -> Hashable:
     return structure, *map(np.shape, leaves)
 
 
-def side_by_side(tasks: Sequence[Callable[..., Any]]) -> list[Any]:
+def run_concurrently(tasks: Sequence[Callable[..., Any]]) -> list[Any]:
     """The first task in this thread, so that Ctrl-C reaches it, and the others beside it.
 
     They run in turn where several processes must keep in step, or where 64-bit mode, which holds

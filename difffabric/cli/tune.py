@@ -83,7 +83,7 @@ def command(
     """
     first = cluster.join(join)
     from difffabric import tuning
-    from difffabric.batch.grouping import side_by_side
+    from difffabric.batch.grouping import run_concurrently
     from difffabric.batch.processes import by_first
     from difffabric.formats.settings import write_setting
     from difffabric.report.page import compile_recorded_runs
@@ -128,7 +128,7 @@ def command(
         tasks: list[Any] = [partial(search, scenarios, progress=report, on_best=keep)]
         if first and out:  # on the core that waits for the gradient to compile
             tasks.append(partial(compile_recorded_runs, scenarios))
-        tuned, *_ = side_by_side(tasks)
+        tuned, *_ = run_concurrently(tasks)
     if first and out:
         write_setting(out / "setting.toml", tuned.setting, force)
         (out / _SO_FAR).unlink(missing_ok=True)

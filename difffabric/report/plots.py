@@ -115,8 +115,10 @@ def _answer_to_a_burst(setting: Setting) -> tuple[Any, Any, Any]:
     def react(state: Any, now: tuple[Any, Any]) -> tuple[Any, tuple[Any, Any]]:
         dt, one = now[0], jnp.ones(1)
         sent_bytes = state.rate_mbps / 8 * dt
-        seen = Feedback(dt, sent_bytes / 1000, now[1] * one, sent_bytes, one, line_mbps, one / 2)
-        return law.react(parameters, state, seen), (state.rate_mbps[0], state.target_mbps[0])
+        feedback = Feedback(
+            dt, sent_bytes / 1000, now[1] * one, sent_bytes, one, line_mbps, one / 2
+        )
+        return law.react(parameters, state, feedback), (state.rate_mbps[0], state.target_mbps[0])
 
     _, rates = jax.lax.scan(react, law.init(parameters, line_mbps), (elapsed_us, marked))
     return jnp.cumsum(elapsed_us) - elapsed_us, *rates

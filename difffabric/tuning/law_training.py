@@ -16,8 +16,8 @@ from difffabric.engine.model import per_port
 from difffabric.engine.stacking import stack
 from difffabric.errors import InputError
 from difffabric.scenario import Scenario
-from difffabric.tuning.objectives import Custom, Objective, Wish, badness, measure
-from difffabric.tuning.runs import Job
+from difffabric.tuning.evaluation.runs import Job
+from difffabric.tuning.objectives import Custom, Objective, ObjectiveSpec, losses, measure
 
 _PATIENCE = 3  # a run is cut off at this many times its time under the law that was given
 
@@ -36,7 +36,7 @@ def train_law(
     steps: int = 200,
     batch_size: int = 4,
     optimizer: optax.GradientTransformation | None = None,
-    objective: Wish = "cost_us",
+    objective: ObjectiveSpec = "cost_us",
     seed: int = 0,
     progress: Callable[[float], None] | None = None,
 ) -> TrainedLaw:
@@ -80,7 +80,7 @@ def _gradient(job: Job, law: RateLaw, customs: tuple[Custom, ...]) -> tuple[Any,
     def loss(law: RateLaw) -> tuple[Any, Any]:
         result = loop.run(job.model, job.setting, job.seed, law, differentiable=True)
         figures = measure(job.model, result, customs)
-        return (job.weights * badness(figures, customs)).sum(), result.elapsed_us
+        return (job.weights * losses(figures, customs)).sum(), result.elapsed_us
 
     values, gradient = jax.value_and_grad(loss, has_aux=True)(law)
     scale = 1 / (optax.tree.norm(gradient) + 1e-12)

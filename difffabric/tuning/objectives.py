@@ -13,7 +13,7 @@ from difffabric.engine.results import Result, cost_us
 from difffabric.errors import InputError, unknown
 
 Custom = Callable[[Result], Any]
-Wish = str | Custom | Mapping[Any, float]
+ObjectiveSpec = str | Custom | Mapping[Any, float]
 Limits = Mapping[Any, float | Literal["current"] | None]
 
 _UNFINISHED = 1.5  # an unfinished run counts as this much slower than its pace so far suggests
@@ -83,7 +83,7 @@ class Objective:
     limits: dict[int, float | None]  # by figure; None is its value under the current setting
 
     @classmethod
-    def of(cls, wish: Wish = "cost_us", limits: Limits | None = None) -> Self:
+    def of(cls, wish: ObjectiveSpec = "cost_us", limits: Limits | None = None) -> Self:
         """Completion time and pauses are limited to today's, unless `limits` say otherwise."""
         wished = dict(wish) if isinstance(wish, Mapping) else {wish: 1.0}
         limited = {"completion_us": "current", "paused_us": "current", **(limits or {})}
@@ -121,15 +121,15 @@ class Objective:
         labels = [f.label for f, weight in zip(self.figures, self.weights, strict=True) if weight]
         return labels[0] if len(labels) == 1 else f"the weighted mean of {' and '.join(labels)}"
 
-    def badness(self, values: np.ndarray) -> np.ndarray:
-        return badness(values, self.customs, np)
+    def losses(self, values: np.ndarray) -> np.ndarray:
+        return losses(values, self.customs, np)
 
-    def excess(self, badness: np.ndarray, current: np.ndarray) -> np.ndarray:
+    def excess(self, losses: np.ndarray, current: np.ndarray) -> np.ndarray:
         """By what logarithm each figure is over its limit; 0 for one that has none."""
-        excess = np.zeros_like(badness)
+        excess = np.zeros_like(losses)
         for figure, value in self.limits.items():
-            limit = current if value is None else self.badness(np.full(len(self.weights), value))
-            excess[..., figure] = badness[..., figure] - limit[..., figure]
+            limit = current if value is None else self.losses(np.full(len(self.weights), value))
+            excess[..., figure] = losses[..., figure] - limit[..., figure]
         return excess
 
 
@@ -137,7 +137,7 @@ def all_figures(customs: tuple[Custom, ...]) -> list[Figure]:
     return [*FIGURES.values(), *(Figure(_name(custom)) for custom in customs)]
 
 
-def badness(values: Any, customs: tuple[Custom, ...], xp: Any = jnp) -> Any:
+def losses(values: Any, customs: tuple[Custom, ...], xp: Any = jnp) -> Any:
     """Logarithms in which less is better, so that a difference is a relative change."""
     _, floors, signs, _ = map(np.array, zip(*all_figures(customs), strict=True))
     return signs * xp.log(xp.maximum(values + floors, 1e-9))

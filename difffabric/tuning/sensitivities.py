@@ -22,9 +22,9 @@ from difffabric.errors import InputError
 from difffabric.fabric.topology import Kind
 from difffabric.scenario import Scenario, check_scenario
 from difffabric.simulation import Given, setting_of, under_law
+from difffabric.tuning.evaluation.runs import differentiable_form
 from difffabric.tuning.job_figures import with_jobs
-from difffabric.tuning.objectives import Custom, Objective, Wish, badness, measure
-from difffabric.tuning.runs import differentiable_form
+from difffabric.tuning.objectives import Custom, Objective, ObjectiveSpec, losses, measure
 from difffabric.tuning.space import regroup
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def sensitivity(
     scenario: Scenario,
     setting: Given | None = None,
     *,
-    objective: Wish = "cost_us",
+    objective: ObjectiveSpec = "cost_us",
     confirm: int = 5,
     seeds: int = 8,
     mode: str | RateLaw = "sampled",
@@ -165,7 +165,7 @@ def _log_objective(
         for name, factor in factors.items()
     }
     result = loop.run(model, point.setting.replace(**knobs), seed, law)
-    return point.weights @ badness(measure(model, result, customs), customs), result.finished
+    return point.weights @ losses(measure(model, result, customs), customs), result.finished
 
 
 @partial(jax.jit, static_argnames="customs")

@@ -9,14 +9,14 @@ from jaxtyping import Bool, Float
 from difffabric.control.setting import Setting
 from difffabric.errors import InputError
 from difffabric.scenario import Scenario
-from difffabric.tuning.descent import Descent
-from difffabric.tuning.effort import GRADIENT_RUNS, Effort
-from difffabric.tuning.judge import Judge
+from difffabric.tuning.evaluation.evaluator import Evaluator
+from difffabric.tuning.evaluation.scores import Draw
 from difffabric.tuning.objectives import FIGURES, Objective
-from difffabric.tuning.scores import Draw
-from difffabric.tuning.search import distinct
+from difffabric.tuning.optimizers.descent import Descent
+from difffabric.tuning.optimizers.effort import GRADIENT_RUNS, Effort
+from difffabric.tuning.optimizers.search import distinct
+from difffabric.tuning.optimizers.starts import presets, quick_starts
 from difffabric.tuning.space import Bounds, Space
-from difffabric.tuning.starts import presets, quick_starts
 
 _QUEUE_WEIGHTS = (0.0, 0.02, 0.08, 0.3)  # one descent for each; completion time has the rest
 _AXES = ["queue_delay_us", "completion_us"]
@@ -44,20 +44,20 @@ def front(
     if not 0 < effort <= 1000:
         raise InputError("the effort must be above 0 and at most 1,000")
     progress = progress or (lambda done: None)
-    judge = Judge([scenario], None, Objective.of(), conditions=[], seed=seed)
+    evaluator = Evaluator([scenario], None, Objective.of(), conditions=[], seed=seed)
     space = Space.of([scenario], knobs=knobs, freeze=freeze, bounds=bounds)
-    runs = Effort.of(judge.size_up(), effort).runs
+    runs = Effort.of(evaluator.size_up(), effort).runs
     named = {"current": scenario.setting, **presets(scenario), **(also or {})}
-    random, draws = np.random.default_rng([seed, 1]), judge.draws(2)
+    random, draws = np.random.default_rng([seed, 1]), evaluator.draws(2)
     brood = max(int(0.6 * runs / _GENERATIONS / len(draws)), 2)
 
     best: list[Setting] = []
     found: list[Setting] = []
     figures = np.empty((0, 2))
-    young = [*map(space.adopt, named.values()), *_descended(judge, space, 0.2 * runs)]
+    young = [*map(space.adopt, named.values()), *_descended(evaluator, space, 0.2 * runs)]
     for generation in range(_GENERATIONS):
         progress((generation + 1) / (_GENERATIONS + 2))
-        figures = np.vstack([figures, _scored(judge, young, draws)[_AXES]])
+        figures = np.vstack([figures, _scored(evaluator, young, draws)[_AXES]])
         kept = np.flatnonzero(_unbeaten(figures))
         best, figures = [(best + young)[place] for place in kept], figures[kept]
         found += best
@@ -66,29 +66,31 @@ def front(
 
     known = [each.to_dict() for each in named.values()]
     settings = [*named.values(), *(each for each in distinct(found) if each.to_dict() not in known)]
-    table = _scored(judge, settings, judge.draws(3))
+    table = _scored(evaluator, settings, evaluator.draws(3))
     table.insert(0, "name", [*named, *[""] * (len(settings) - len(named))])
     table.insert(1, "on_front", _unbeaten(table[_AXES].to_numpy()))
     table = table.join(pd.DataFrame([each.to_dict() for each in settings]))
     return table.dropna(subset=_AXES).sort_values(_AXES, ignore_index=True)
 
 
-def _descended(judge: Judge, space: Space, runs: float) -> list[Setting]:
+def _descended(evaluator: Evaluator, space: Space, runs: float) -> list[Setting]:
     wishes = [{"completion_us": 1 - each, "queue_delay_us": each} for each in _QUEUE_WEIGHTS]
     weights = np.array([[Objective.of(wish).weights] for wish in wishes])
     quick, _, deep = quick_starts(space.scenarios[0])
     steps = max(int(runs / len(weights) / GRADIENT_RUNS), 1)
-    descent = Descent(judge, space, [deep, deep, quick, quick], steps)
+    descent = Descent(evaluator, space, [deep, deep, quick, quick], steps)
     points = [*descent.points]
-    for draw in judge.draws(steps):
+    for draw in evaluator.draws(steps):
         descent.step(weights, draw)
         points += [*descent.points]
     return distinct([*map(space.snap, points)])
 
 
-def _scored(judge: Judge, settings: Sequence[Setting], draws: Sequence[Draw]) -> pd.DataFrame:
+def _scored(
+    evaluator: Evaluator, settings: Sequence[Setting], draws: Sequence[Draw]
+) -> pd.DataFrame:
     """Mean figures. A setting that leaves a run unfinished has none."""
-    scores = judge.score(settings, draws)
+    scores = evaluator.score(settings, draws)
     means = np.where(
         scores.finished.all(axis=1, keepdims=True), scores.figures.mean(axis=1)[:, 0], np.nan
     )

@@ -8,7 +8,7 @@ import pandas as pd
 from difffabric.control.setting import Setting
 from difffabric.engine.results import Result
 from difffabric.scenario import Scenario
-from difffabric.tuning.scores import Gain
+from difffabric.tuning.evaluation.scores import Gain
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

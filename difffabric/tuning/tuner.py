@@ -2,26 +2,28 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
-from difffabric.batch.grouping import side_by_side
+from difffabric.batch.grouping import run_concurrently
 from difffabric.control.knobs import THRESHOLDS
 from difffabric.control.law import RateLaw
 from difffabric.control.setting import By, Setting
 from difffabric.errors import InputError, InputWarning, unknown
 from difffabric.scenario import Scenario
 from difffabric.simulation import setting_of
-from difffabric.tuning import starts as known
 from difffabric.tuning.conditions import Condition
-from difffabric.tuning.descent import descend
-from difffabric.tuning.effort import Effort
-from difffabric.tuning.heuristics import BASELINES, polish
+from difffabric.tuning.evaluation.evaluator import Evaluator
+from difffabric.tuning.evaluation.gradients import compile_gradients
 from difffabric.tuning.job_figures import with_jobs
-from difffabric.tuning.judge import Judge
-from difffabric.tuning.objectives import Limits, Objective, Wish
-from difffabric.tuning.search import Search, distinct
+from difffabric.tuning.objectives import Limits, Objective, ObjectiveSpec
+from difffabric.tuning.optimizers import starts as known
+from difffabric.tuning.optimizers.black_box import BASELINES, polish
+from difffabric.tuning.optimizers.descent import descend
+from difffabric.tuning.optimizers.effort import Effort
+from difffabric.tuning.optimizers.search import Search, distinct
 from difffabric.tuning.space import Bounds, Space
 from difffabric.tuning.tuned import Tuned
 from difffabric.tuning.verdict import conclude
@@ -35,7 +37,7 @@ def tune(
     *,
     seed: int = 0,
     weights: Sequence[float] | None = None,
-    objective: Wish = "cost_us",
+    objective: ObjectiveSpec = "cost_us",
     limits: Limits | None = None,
     knobs: Iterable[str] | None = None,
     freeze: Iterable[str] = (),
@@ -81,17 +83,19 @@ def tune(
         raise InputError("the share of the gain must be above 0 and at most 100%")
     scenarios, objective, limits = with_jobs(scenarios, objective, limits)
     wanted = Objective.of(objective, limits)
-    court = Judge(scenarios, weights, wanted, conditions, judge, mode, seed, by != "fabric")
-    if knobs is None and not court.is_built_in:
-        knobs = [*THRESHOLDS, *(knob.name for knob in court.law.knobs if knob.search)]
+    evaluator = Evaluator(scenarios, weights, wanted, conditions, judge, mode, seed, by != "fabric")
+    if knobs is None and not evaluator.is_built_in:
+        knobs = [*THRESHOLDS, *(knob.name for knob in evaluator.law.knobs if knob.search)]
     space = Space.of(
-        scenarios, knobs=knobs, freeze=freeze, bounds=bounds, by=by, own=court.law.knobs
+        scenarios, knobs=knobs, freeze=freeze, bounds=bounds, by=by, own=evaluator.law.knobs
     )
-    if method not in BASELINES and not (court.law.smooth or court.law.differentiable_form()):
-        message = f"{court.law!r} has no `differentiable_form`, so it is tuned by CMA-ES"
+    if method not in BASELINES and not (
+        evaluator.law.smooth or evaluator.law.differentiable_form()
+    ):
+        message = f"{evaluator.law!r} has no `differentiable_form`, so it is tuned by CMA-ES"
         warnings.warn(message, InputWarning, stacklevel=2)
         method = "cma"
-    search = Search(court, space, np.random.default_rng([seed, 1]))
+    search = Search(evaluator, space, np.random.default_rng([seed, 1]))
     search.report, search.on_best = progress or search.report, on_best or search.on_best
 
     presets = known.presets(scenarios[0])
@@ -100,7 +104,7 @@ def tune(
     if strays := [each.law for each in origins if each.law != origins[0].law]:
         raise InputError(f"a start is one of {strays[0].upper()}, not of {origins[0].law.upper()}")
     try:
-        begin(search, origins, effort, sloped=method not in BASELINES)
+        begin(search, origins, effort, with_gradient=method not in BASELINES)
         optimize(search, method)
         return conclude(search, presets, worth, interrupted=False, share=share)
     except KeyboardInterrupt:
@@ -121,22 +125,24 @@ def retune(
     return tune(today, **{"starts": (), "worth": 0.03, **options})
 
 
-def begin(search: Search, origins: Sequence[Setting], effort: float, sloped: bool) -> None:
+def begin(search: Search, origins: Sequence[Setting], effort: float, with_gradient: bool) -> None:
     """Size the effort and score the starts, while the gradient compiles."""
-    judge = search.judge
+    evaluator = search.evaluator
 
     def size() -> None:
         search.announce("compiling")
-        search.effort = search.effort if search.effort.runs else Effort.of(judge.size_up(), effort)
+        search.effort = (
+            search.effort if search.effort.runs else Effort.of(evaluator.size_up(), effort)
+        )
 
     def screen() -> None:
         size()
         search.score(distinct([*map(search.space.adopt, origins)]), "start", 0)
-        judge.compile_runs()
+        evaluator.compile_runs()
 
-    if len(judge.parts) > 1:
+    if len(evaluator.parts) > 1:
         size()  # which tells the phases that are worth a gradient
-    side_by_side([screen, judge.compile_slopes] if sloped else [screen])
+    run_concurrently([screen, partial(compile_gradients, evaluator)] if with_gradient else [screen])
 
 
 def optimize(search: Search, method: str) -> None:

@@ -18,14 +18,15 @@ from difffabric.fabric.topology import CapacityChange
 from difffabric.formats.settings import read_setting
 from difffabric.report.tuning import plot_front, tables
 from difffabric.tuning import Condition, front, retune
-from difffabric.tuning.descent import Descent, pulls
-from difffabric.tuning.effort import Effort
-from difffabric.tuning.heuristics import BASELINES
-from difffabric.tuning.judge import Judge
+from difffabric.tuning.evaluation.evaluator import Evaluator
+from difffabric.tuning.evaluation.gradients import gradients_by_part
 from difffabric.tuning.objectives import Objective
-from difffabric.tuning.search import Search
+from difffabric.tuning.optimizers.black_box import BASELINES
+from difffabric.tuning.optimizers.descent import Descent, gradient_shares
+from difffabric.tuning.optimizers.effort import Effort
+from difffabric.tuning.optimizers.search import Search
+from difffabric.tuning.optimizers.starts import quick_starts
 from difffabric.tuning.space import Space
-from difffabric.tuning.starts import quick_starts
 from difffabric.tuning.verdict.whole import reranked
 
 pytestmark = pytest.mark.slow
@@ -96,7 +97,9 @@ def test_the_gradient_pulls_on_the_knob_that_matters():
     space = Space.of([incast()], knobs=["increase_timer_us", "hai_mbps"])
     sooner = incast().setting.replace(increase_timer_us=50, hai_mbps=400)
     assert mean("cost_us", incast(), sooner) < 0.8 * mean("cost_us", incast(), None)
-    pull = pulls(Judge([incast()], None, Objective.of(), []), space, sooner, points=20)
+    pull = gradient_shares(
+        Evaluator([incast()], None, Objective.of(), []), space, sooner, points=20
+    )
     assert pull["increase_timer_us"] > 0.9
 
 
@@ -117,9 +120,9 @@ def test_descent_alone_improves_on_its_start():
 
 def test_a_ports_threshold_has_a_slope_only_where_bytes_queue():
     space, objective = Space.of([incast()], knobs=["kmin_kb"], by="port"), Objective.of()
-    judge = Judge([incast()], None, objective, [], grouped=True)
-    descent = Descent(judge, space, [incast().setting], steps=1)
-    (slopes,) = descent.slopes(objective.weights[None, None], *judge.draws(1))
+    evaluator = Evaluator([incast()], None, objective, [], grouped=True)
+    descent = Descent(evaluator, space, [incast().setting], steps=1)
+    (slopes,) = descent.gradients(objective.weights[None, None], *evaluator.draws(1))
     assert [port for port, x in zip(space.base.groups, slopes, strict=True) if x] == ["5>0"]
 
 
@@ -187,8 +190,10 @@ def condensed():
 
 def test_the_whole_traffic_chooses_among_the_finalists():
     scenario = condensed()
-    judge = Judge([scenario], None, Objective.of(limits={"completion_us": None}), conditions=[])
-    search = Search(judge, Space.of([scenario]), np.random.default_rng(0), Effort(100))
+    evaluator = Evaluator(
+        [scenario], None, Objective.of(limits={"completion_us": None}), conditions=[]
+    )
+    search = Search(evaluator, Space.of([scenario]), np.random.default_rng(0), Effort(100))
     never, quick = (search.space.adopt(each) for each in (NEVER, quick_starts(scenario)[0]))
     assert mean("cost_us", incast(8e6), never) > 1.5 * mean("cost_us", incast(8e6), quick)
     assert reranked(search, [never, quick])[-1] == never
@@ -196,10 +201,12 @@ def test_the_whole_traffic_chooses_among_the_finalists():
 
 def test_the_gradient_is_taken_on_the_phase_that_marks_though_another_is_heavier():
     phases = [(100.0, incast(5e4).traffic), (1.0, incast().traffic)]  # the first only queues
-    judge = Judge([incast().replace(phases=phases)], None, Objective.of(), [])
-    judge.size_up()
-    weights = judge.objective.weights[None, None]
-    (((part, slope),),) = judge.slopes([incast().setting], weights, *judge.draws(1))
+    evaluator = Evaluator([incast().replace(phases=phases)], None, Objective.of(), [])
+    evaluator.size_up()
+    weights = evaluator.objective.weights[None, None]
+    (((part, slope),),) = gradients_by_part(
+        evaluator, [incast().setting], weights, *evaluator.draws(1)
+    )
     assert part.weight == 1
     assert slope.kmin_kb != 0
 

@@ -15,10 +15,10 @@ from difffabric.engine.model import build
 from difffabric.fabric import leaf_spine
 from difffabric.tuning import Condition
 from difffabric.tuning.conditions import around, with_given
-from difffabric.tuning.effort import Effort
-from difffabric.tuning.judge import Judge
+from difffabric.tuning.evaluation.evaluator import Evaluator
+from difffabric.tuning.evaluation.scores import Scores
 from difffabric.tuning.objectives import FIGURES, Objective
-from difffabric.tuning.scores import Scores
+from difffabric.tuning.optimizers.effort import Effort
 from difffabric.tuning.space import Space
 from difffabric.tuning.verdict import refusals, wording
 from difffabric.tuning.verdict.causes import bound_us
@@ -197,8 +197,8 @@ def test_a_condition_changes_what_it_names():
 def test_the_given_condition_comes_first_and_draws_are_never_given_twice():
     names = [each.name for each in with_given([Condition(buffer=0.5)])]
     assert names == ["as given", "buffer=0.5"]
-    judge = Judge([incast()], None, Objective.of())
-    draws = judge.draws(80) + judge.survey(40)
+    evaluator = Evaluator([incast()], None, Objective.of())
+    draws = evaluator.draws(80) + evaluator.survey(40)
     assert len({each.seed for each in draws}) == len(draws)
     assert np.bincount([each.condition for each in draws]).tolist() == [60, 12, 12, 12, 12, 12]
 
@@ -234,7 +234,7 @@ def test_a_loss_in_a_figure_with_a_floor_is_given_as_a_bound():
     objective = Objective.of()
     before = np.ones(len(FIGURES))
     after = np.where(np.isin(objective.names, ["completion_us", "queue_delay_us"]), 2, before)
-    said = wording._worsened(objective, objective.badness(after) - objective.badness(before))
+    said = wording._worsened(objective, objective.losses(after) - objective.losses(before))
     assert said == "completion time by 100% and queueing delay by at least 50%"
 
 

@@ -11,10 +11,10 @@ from difffabric.fabric import gpu_cluster
 from difffabric.traffic import TrainingJob
 from difffabric.tuning import Condition
 from difffabric.tuning.conditions import around
-from difffabric.tuning.effort import Effort
-from difffabric.tuning.judge import Judge
+from difffabric.tuning.evaluation.evaluator import Evaluator
 from difffabric.tuning.objectives import Objective
-from difffabric.tuning.search import Search
+from difffabric.tuning.optimizers.effort import Effort
+from difffabric.tuning.optimizers.search import Search
 from difffabric.tuning.space import Space
 from difffabric.tuning.verdict import refusals, rollout, whole
 from difffabric.tuning.verdict.smallest import smallest_change
@@ -31,8 +31,8 @@ def two_jobs():
 
 
 def confirmation(scenario, setting, objective):
-    judge = Judge([scenario], None, objective, [])
-    return judge, whole.confirmed(judge, setting, whole.single_runs(judge, None), 12)
+    evaluator = Evaluator([scenario], None, objective, [])
+    return evaluator, whole.confirmed(evaluator, setting, whole.single_runs(evaluator, None), 12)
 
 
 def test_a_jobs_gain_is_a_mean_whose_interval_holds_that_of_fresh_seeds():
@@ -49,17 +49,19 @@ def test_a_jobs_gain_is_a_mean_whose_interval_holds_that_of_fresh_seeds():
 
 def test_more_pauses_on_the_whole_traffic_mean_keep_unless_they_are_allowed():
     scenario = incast(16e6).replace(phases=[(1.0, incast().traffic)])
-    judge, found = confirmation(scenario, NEVER, Objective.of("completion_us"))
-    assert "`--limit paused_us=none` allows" in refusals.on_whole(judge, found, 0.01)
-    judge, found = confirmation(scenario, NEVER, Objective.of("completion_us", {"paused_us": None}))
-    assert refusals.on_whole(judge, found, 0.01) is None
+    evaluator, found = confirmation(scenario, NEVER, Objective.of("completion_us"))
+    assert "`--limit paused_us=none` allows" in refusals.on_whole(evaluator, found, 0.01)
+    evaluator, found = confirmation(
+        scenario, NEVER, Objective.of("completion_us", {"paused_us": None})
+    )
+    assert refusals.on_whole(evaluator, found, 0.01) is None
 
 
 def test_a_gain_that_no_job_would_notice_means_keep():
-    judge, found = confirmation(two_jobs(), SOONER, Objective.of())
-    assert refusals.on_whole(judge, found, 0.01) is None
-    judge, found = confirmation(two_jobs(), TODAY.replace(hai_mbps=201), Objective.of())
-    assert "if a job is sure to gain 1.0%" in refusals.on_whole(judge, found, 0.01)
+    evaluator, found = confirmation(two_jobs(), SOONER, Objective.of())
+    assert refusals.on_whole(evaluator, found, 0.01) is None
+    evaluator, found = confirmation(two_jobs(), TODAY.replace(hai_mbps=201), Objective.of())
+    assert "if a job is sure to gain 1.0%" in refusals.on_whole(evaluator, found, 0.01)
 
 
 def test_the_steady_state_is_a_second_iteration_on_the_same_queue_pairs():
@@ -77,8 +79,8 @@ def test_the_steady_state_is_a_second_iteration_on_the_same_queue_pairs():
 
 
 def test_the_fewest_knobs_that_give_the_gain_are_advised():
-    judge = Judge([incast()], None, Objective.of(), [])
-    search = Search(judge, Space.of([incast()]), np.random.default_rng(0), Effort(1000))
+    evaluator = Evaluator([incast()], None, Objective.of(), [])
+    search = Search(evaluator, Space.of([incast()]), np.random.default_rng(0), Effort(1000))
     idle = {"hai_mbps": 201, "ai_mbps": 21, "min_rate_mbps": 1001, "kmax_kb": 1601}
     enough, table = smallest_change(search, SOONER.replace(**idle), 0.9)
     assert enough[0] == SOONER
@@ -135,8 +137,8 @@ def test_the_order_that_avoids_a_harmful_stage_is_advised():
     answer = TODAY.replace(
         kmin_kb=5, kmax_kb=20, pmax=1, increase_timer_us=20, min_rate_mbps=20_000
     )
-    table = rollout.stages(Judge([incast()], None, Objective.of(), []), answer, 3)
+    table = rollout.stages(Evaluator([incast()], None, Objective.of(), []), answer, 3)
     safe = table.set_index("stage")["safe"]
     assert safe["all NICs"] and not safe["all switches"]
     assert next(rollout.advice(table)).startswith("Roll it out NICs first.")
-    assert not len(rollout.stages(Judge([incast()], None, Objective.of(), []), NEVER, 3))
+    assert not len(rollout.stages(Evaluator([incast()], None, Objective.of(), []), NEVER, 3))

@@ -76,7 +76,7 @@ def _busy_at_starts(
 
 
 def _cheapest(needed: np.ndarray, every: int) -> int:
-    """The count of slots at which steps cost least, given that one that needs more costs `every`."""
+    """The count of slots that makes steps cheapest. A step that needs more costs `every`."""
     counts = {_rounded_up(each) for each in np.unique(needed)}
     return min(counts, key=lambda count: np.where(needed <= count, count, every).mean())
 

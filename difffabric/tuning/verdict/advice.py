@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import pandas as pd
 
 from difffabric.control.setting import Setting
-from difffabric.tuning import choice
-from difffabric.tuning.search import Search, distinct
+from difffabric.tuning.optimizers import choice
+from difffabric.tuning.optimizers.search import Search, distinct
 from difffabric.tuning.tuned import Tuned
 from difffabric.tuning.verdict import evidence, refusals, rollout, smallest, whole, wording
 
@@ -21,38 +21,38 @@ def conclude(
     share: float = 0.9,
 ) -> Tuned:
     """After an interruption, only the runs that the advice itself needs are made."""
-    judge, scenarios = search.judge, search.judge.scenarios
+    evaluator, scenarios = search.evaluator, search.evaluator.scenarios
     full, finalists, by_size = _finalists(search, share, interrupted)
     best, scores = choice.put_to_test(search, finalists)
     refusal, gain = refusals.on_unseen_draws(scores, scenarios, worth), scores.gain(1)
 
     search.announce("confirming")
-    before, confirmation = whole.single_runs(judge, None), None
+    before, confirmation = whole.single_runs(evaluator, None), None
     if not refusal and any(map(whole.is_needed, scenarios)):
-        confirmation = whole.confirmed(judge, best, before, search.effort.unseen_draws)
-        refusal = refusals.on_whole(judge, confirmation, worth)
-        gain = confirmation.gain(judge) if any(each.phases for each in scenarios) else gain
+        confirmation = whole.confirmed(evaluator, best, before, search.effort.unseen_draws)
+        refusal = refusals.on_whole(evaluator, confirmation, worth)
+        gain = confirmation.gain(evaluator) if any(each.phases for each in scenarios) else gain
     answer = scenarios[0].setting if refusal else best
-    after = before if refusal else whole.single_runs(judge, best)
+    after = before if refusal else whole.single_runs(evaluator, best)
 
     search.announce("reasons")
     seeds = 0 if interrupted else search.effort.seeds
-    changes = evidence.changes(judge, search.space, answer, seeds)
-    rivals, what_if = pd.DataFrame(), pd.DataFrame(columns=evidence.WHAT_IF_COLUMNS)
+    changes = evidence.changes(evaluator, search.space, answer, seeds)
+    baselines, what_if = pd.DataFrame(), pd.DataFrame(columns=evidence.WHAT_IF_COLUMNS)
     if seeds:
         leaders = {
             name: each.setting for stage, name in _STAGES.items() for each in search.best(1, stage)
         }
         ours = {"best found" if refusal else "tuned": best}
         ours |= {} if full == best else {"every knob tuned": full}
-        rivals = evidence.rivals(judge, {**ours, **leaders, **presets}, seeds)
-        what_if = evidence.what_if(judge, None if refusal else best, seeds)
+        baselines = evidence.baselines(evaluator, {**ours, **leaders, **presets}, seeds)
+        what_if = evidence.what_if(evaluator, None if refusal else best, seeds)
     stages = pd.DataFrame(columns=rollout.COLUMNS)
-    if seeds and judge.is_dcqcn and not refusal:
-        stages = rollout.stages(judge, best, max(seeds, 3))
+    if seeds and evaluator.is_dcqcn and not refusal:
+        stages = rollout.stages(evaluator, best, max(seeds, 3))
     reasons: list[str] = []
     if confirmation and not refusal:
-        reasons += wording.on_whole(judge, scores, confirmation)
+        reasons += wording.on_whole(evaluator, scores, confirmation)
     if any(each.phases for each in scenarios) and seeds:
         reasons.append("The figures from here on are for the condensed phases.")
     if not refusal:
@@ -61,8 +61,8 @@ def conclude(
     reasons += wording.reasons(changes, what_if, before, bool(refusal))
     reasons += [] if refusal else wording.prices(scores, scenarios, answer)
     reasons += [] if refusal else wording.edges(search.space, answer)
-    reasons += wording.stages(rivals) if seeds and not refusal else []
-    reasons += wording.better_presets(rivals, presets) if seeds else []
+    reasons += wording.stages(baselines) if seeds and not refusal else []
+    reasons += wording.better_presets(baselines, presets) if seeds else []
     if not refusal:
         verdict = wording.advice(scores, scenarios, len(changes), confirmation)
     elif not scores.finished.all(axis=1).any():
@@ -76,15 +76,15 @@ def conclude(
         verdict=verdict,
         gain=gain,
         reasons=tuple(reasons),
-        cautions=(*stopped, *dict.fromkeys(wording.cautions(scenarios, judge.is_built_in))),
+        cautions=(*stopped, *dict.fromkeys(wording.cautions(scenarios, evaluator.is_built_in))),
         interrupted=interrupted,
-        figures=evidence.figures(judge, scores, 0 if refusal else 1),
+        figures=evidence.figures(evaluator, scores, 0 if refusal else 1),
         changes=changes,
         conditions=evidence.by_condition(scores),
-        rivals=rivals,
+        rivals=baselines,
         what_if=what_if,
-        runs=judge.runs,
-        gradients=judge.gradients,
+        runs=evaluator.runs,
+        gradients=evaluator.gradients,
         seconds=search.seconds,
         best=best,
         history=search.history(),
@@ -102,7 +102,10 @@ def _finalists(
     search: Search, share: float, interrupted: bool
 ) -> tuple[Setting, list[Setting], pd.DataFrame]:
     """The search's winner; the settings for the last test, in order; and the gain by size."""
-    finalists, phased = choice.ranked(search), any(each.phases for each in search.judge.scenarios)
+    finalists, phased = (
+        choice.ranked(search),
+        any(each.phases for each in search.evaluator.scenarios),
+    )
     if interrupted:
         return finalists[0], finalists, pd.DataFrame(columns=smallest.COLUMNS)
     finalists = whole.reranked(search, finalists) if phased else finalists

@@ -8,10 +8,10 @@ import pandas as pd
 
 from difffabric.control.setting import Setting
 from difffabric.engine.model import build
-from difffabric.tuning.descent import pulls
-from difffabric.tuning.judge import Judge
+from difffabric.tuning.evaluation.evaluator import Evaluator
+from difffabric.tuning.evaluation.scores import Scores
 from difffabric.tuning.objectives import COMPLETION, FIGURES
-from difffabric.tuning.scores import Scores
+from difffabric.tuning.optimizers.descent import gradient_shares
 from difffabric.tuning.space import Space, put_back
 from difffabric.tuning.verdict.causes import WHAT_IF, bound_us
 
@@ -19,14 +19,14 @@ WHAT_IF_COLUMNS = ["scenario", "what_if", "completion_us", "saved"]
 _SHOWN = ("completion_us", "queue_delay_us", "paused_us", "cost_us")
 
 
-def figures(judge: Judge, scores: Scores, after: int) -> pd.DataFrame:
+def figures(evaluator: Evaluator, scores: Scores, after: int) -> pd.DataFrame:
     """Each scenario's figures as given, under the current setting and under the answer."""
     return pd.DataFrame(
         {"scenario": scenario.name, "figure": name, "before": before, "after": later}
         for scenario, *values in zip(
-            judge.scenarios, _true(scores, 0), _true(scores, after), strict=True
+            evaluator.scenarios, _true(scores, 0), _true(scores, after), strict=True
         )
-        for name, before, later in zip(judge.objective.names, *values, strict=True)
+        for name, before, later in zip(evaluator.objective.names, *values, strict=True)
     )
 
 
@@ -40,38 +40,38 @@ def by_condition(scores: Scores) -> pd.DataFrame:
     )
 
 
-def rivals(judge: Judge, settings: Mapping[str, Setting], seeds: int) -> pd.DataFrame:
+def baselines(evaluator: Evaluator, settings: Mapping[str, Setting], seeds: int) -> pd.DataFrame:
     """As given, with a mix's figures weighted. A run that was cut off has no figures."""
-    scores = judge.compare([*settings.values()], judge.draws(seeds, 0))
+    scores = evaluator.compare([*settings.values()], evaluator.draws(seeds, 0))
     columns = [list(FIGURES).index(name) for name in _SHOWN]
     over = scores.excess().max(axis=(1, 2)) != 0
     return pd.DataFrame(
         {"setting": name, "finished": done, "within_limits": done and not over[index]}
         | {"gain": scores.gain(index).mean if done else np.nan}
-        | dict(zip(_SHOWN, judge.weights @ _true(scores, index)[:, columns], strict=True))
+        | dict(zip(_SHOWN, evaluator.weights @ _true(scores, index)[:, columns], strict=True))
         for index, (name, done) in enumerate(
             zip(["current", *settings], map(all, scores.finished), strict=True)
         )
     )
 
 
-def changes(judge: Judge, space: Space, answer: Setting, seeds: int) -> pd.DataFrame:
+def changes(evaluator: Evaluator, space: Space, answer: Setting, seeds: int) -> pd.DataFrame:
     """Each changed knob: how much worse the objective is when it alone is put back, and its share
     of the gradient's pull, if the search took gradients.
     """
     names = space.changed(answer)
     before, after = (
-        space.base.to_dict() | each.to_dict() for each in (judge.scenarios[0].setting, answer)
+        space.base.to_dict() | each.to_dict() for each in (evaluator.scenarios[0].setting, answer)
     )
     worse: Any = np.full(len(names), np.nan)
-    pull: dict[str, float] = {}
+    shares: dict[str, float] = {}
     if names and seeds:
         back = [put_back(answer, [name], space.base) for name in names]
-        change = judge.score([answer, *back], judge.draws(seeds, 0)).change
+        change = evaluator.score([answer, *back], evaluator.draws(seeds, 0)).change
         worse = np.expm1(change[1:] - change[0])
-        pull = pulls(judge, space, answer, 4 * seeds) if judge.gradients else {}
+        shares = gradient_shares(evaluator, space, answer, 4 * seeds) if evaluator.gradients else {}
     rows = [
-        (name, before[name], after[name], lost, pull.get(name, np.nan))
+        (name, before[name], after[name], lost, shares.get(name, np.nan))
         for name, lost in zip(names, worse, strict=True)
     ]
     table = pd.DataFrame(
@@ -82,9 +82,9 @@ def changes(judge: Judge, space: Space, answer: Setting, seeds: int) -> pd.DataF
     return table.sort_values("put_back", ascending=False, kind="stable", ignore_index=True)
 
 
-def what_if(judge: Judge, answer: Setting | None, seeds: int) -> pd.DataFrame:
+def what_if(evaluator: Evaluator, answer: Setting | None, seeds: int) -> pd.DataFrame:
     """Completion under the answer with one trouble taken away, and at the bandwidth bound."""
-    parts, draws = judge.parts, judge.draws(seeds, 0)
+    parts, draws = evaluator.parts, evaluator.draws(seeds, 0)
     models = {
         (part, "as it is"): build(part.scenario, pool_scale=part.pool_scale, skip="idle")
         for part in parts
@@ -97,8 +97,8 @@ def what_if(judge: Judge, answer: Setting | None, seeds: int) -> pd.DataFrame:
     }
     keys = [key for key in models for _ in draws]
     jobs = [(part, answer, draw.seed) for part, _ in models for draw in draws]
-    answers = judge.run(jobs, lambda place: models[keys[place]], widen=False)
-    judge.runs += len(jobs) // len(parts)
+    answers = evaluator.run(jobs, lambda place: models[keys[place]], widen=False)
+    evaluator.runs += len(jobs) // len(parts)
     results = [result for _, result in answers]
     means = np.reshape([each.completion_us for each in results], (-1, seeds)).mean(axis=1)
     time_us = dict(zip(models, means.astype(float), strict=True))
@@ -106,7 +106,7 @@ def what_if(judge: Judge, answer: Setting | None, seeds: int) -> pd.DataFrame:
         time_us[part, "bandwidth bound"] = bound_us(part.scenario, result.ideal_us)
 
     rows: list[tuple] = []
-    for owner, scenario in enumerate(judge.scenarios):
+    for owner, scenario in enumerate(evaluator.scenarios):
         mine = [part for part in parts if part.owner == owner]
         names = dict.fromkeys(name for part, name in time_us if part in mine)
         totals = [

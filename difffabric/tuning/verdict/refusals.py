@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from difffabric.scenario import Scenario
-from difffabric.tuning.judge import Judge
+from difffabric.tuning.evaluation.evaluator import Evaluator
+from difffabric.tuning.evaluation.scores import SLACK, Scores
 from difffabric.tuning.objectives import Objective
-from difffabric.tuning.scores import SLACK, Scores
 from difffabric.tuning.verdict import wording
 from difffabric.tuning.verdict.whole import FIRST, TRANSFER, Confirmation
 
@@ -41,7 +41,7 @@ def on_unseen_draws(scores: Scores, scenarios: Sequence[Scenario], worth: float)
     return None
 
 
-def on_whole(judge: Judge, confirmation: Confirmation, worth: float) -> str | None:
+def on_whole(evaluator: Evaluator, confirmation: Confirmation, worth: float) -> str | None:
     """No figure that is limited to today's may be worse, and no training job surely slower.
 
     The cost weighs queues, which a job does not feel. So under it, a job must gain `worth`.
@@ -50,9 +50,9 @@ def on_whole(judge: Judge, confirmation: Confirmation, worth: float) -> str | No
         return _UNFINISHED
     if not confirmation.finished[0]:
         return None
-    objective, change = judge.objective, confirmation.change(judge)
+    objective, change = evaluator.objective, confirmation.change(evaluator)
     found, before, after = "on the whole traffic, the best setting found", *confirmation.figures
-    for place, scenario in enumerate(judge.scenarios):
+    for place, scenario in enumerate(evaluator.scenarios):
         for figure in (each for each, most in objective.limits.items() if most is None):
             if change[place, figure] > SLACK:
                 old, new = (each[:, place, figure].mean() for each in (before, after))
@@ -60,7 +60,10 @@ def on_whole(judge: Judge, confirmation: Confirmation, worth: float) -> str | No
                     f"{found} takes {objective.figures[figure].label} in {scenario.name} from "
                     f"{old:,.4g} to {new:,.4g}.{_lifted(objective, figure)}"
                 )
-    jobs, gain = confirmation.jobs[confirmation.jobs["time_of"] != FIRST], confirmation.gain(judge)
+    jobs, gain = (
+        confirmation.jobs[confirmation.jobs["time_of"] != FIRST],
+        confirmation.gain(evaluator),
+    )
     if objective.weights[objective.names.index("cost_us")] < 1:
         if gain.low < worth:
             changed = f"{objective.label} by {wording.interval(gain)}"

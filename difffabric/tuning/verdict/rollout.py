@@ -15,7 +15,7 @@ from difffabric.control.nic import Behaviours
 from difffabric.control.setting import Setting
 from difffabric.fabric.topology import Fabric
 from difffabric.scenario import Scenario
-from difffabric.tuning.judge import Judge
+from difffabric.tuning.evaluation.evaluator import Evaluator
 from difffabric.tuning.space import regroup
 
 COLUMNS = ["scenario", "order", "stage", "gain", "completion", "paused", "safe"]
@@ -77,13 +77,13 @@ def turns(fabric: Fabric) -> Float[np.ndarray, " port"]:
     return turn
 
 
-def stages(judge: Judge, answer: Setting, seeds: int) -> pd.DataFrame:
+def stages(evaluator: Evaluator, answer: Setting, seeds: int) -> pd.DataFrame:
     """Each stage of both orders beside today, as given. Stages that change nothing are left out."""
-    rows = [row for each in judge.scenarios for row in _rows(judge, each, answer, seeds)]
+    rows = [row for each in evaluator.scenarios for row in _rows(evaluator, each, answer, seeds)]
     return pd.DataFrame(rows, columns=COLUMNS)
 
 
-def _rows(judge: Judge, scenario: Scenario, answer: Setting, seeds: int) -> Iterator[tuple]:
+def _rows(evaluator: Evaluator, scenario: Scenario, answer: Setting, seeds: int) -> Iterator[tuple]:
     fabric, today, turn = scenario.fabric, scenario.setting, turns(scenario.fabric)
     if not fabric.marks.any():
         return
@@ -111,14 +111,14 @@ def _rows(judge: Judge, scenario: Scenario, answer: Setting, seeds: int) -> Iter
         mixed = {k: np.where(turn_of_group < switches, new[k], old[k]) for k in THRESHOLDS}
         return replace((new if nics else old).replace(**mixed), own={"rolled_out": np.array(nics)})
 
-    law = HalfDone(judge.law, regroup(today, [scenario], "fabric"), turn)
-    mixed = Judge([scenario], None, judge.objective, [], mode=law, grouped=True)
+    law = HalfDone(evaluator.law, regroup(today, [scenario], "fabric"), turn)
+    mixed = Evaluator([scenario], None, evaluator.objective, [], mode=law, grouped=True)
     scores = mixed.compare([setting(*stage) for _, stage in wanted], mixed.draws(seeds))
-    judge.runs += mixed.runs
-    columns = [judge.objective.names.index(name) for name in ("completion_us", "paused_us")]
-    badness = judge.objective.badness(scores.figures.mean(axis=1))[:, 0, columns]
+    evaluator.runs += mixed.runs
+    columns = [evaluator.objective.names.index(name) for name in ("completion_us", "paused_us")]
+    losses = evaluator.objective.losses(scores.figures.mean(axis=1))[:, 0, columns]
     for index, (order, stage) in enumerate(wanted, start=1):
-        gain, (completion, paused) = scores.gain(index).mean, np.expm1(badness[index] - badness[0])
+        gain, (completion, paused) = scores.gain(index).mean, np.expm1(losses[index] - losses[0])
         no_worse = max(-gain, completion) <= _MOST_LOSS and paused <= _MOST_PAUSES
         safe = bool(no_worse and scores.finished[index].all())
         yield scenario.name, order, _named(*stage), gain, completion, paused, safe

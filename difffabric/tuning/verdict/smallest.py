@@ -8,8 +8,8 @@ import pandas as pd
 
 from difffabric.control.knobs import THRESHOLDS
 from difffabric.control.setting import Setting
-from difffabric.tuning.scores import Draw
-from difffabric.tuning.search import Search, distinct
+from difffabric.tuning.evaluation.scores import Draw
+from difffabric.tuning.optimizers.search import Search, distinct
 from difffabric.tuning.space import put_back
 
 COLUMNS = ["change", "knobs", "gain", "share", "within_limits", "changed"]
@@ -25,13 +25,13 @@ class Smallest(NamedTuple):
 def smallest_change(search: Search, full: Setting, share: float) -> Smallest:
     """Scores the changes that `_dropping` leaves, and the NIC's and the switches' part alone."""
     search.announce("smallest change")
-    judge, space = search.judge, search.space
+    evaluator, space = search.evaluator, search.space
     today, names = space.adopt(space.base), space.changed(full)
     nested = distinct(_dropping(search, full, today)[::-1])
     switch = [name for name in names if name in THRESHOLDS]
     nic = [name for name in names if name not in THRESHOLDS]
     parts = {"NICs alone": switch, "switches alone": nic} if switch and nic else {}
-    draws = judge.survey(max(search.effort.unseen_draws // 2, 2))
+    draws = evaluator.survey(max(search.effort.unseen_draws // 2, 2))
     settings = [*nested, *(put_back(full, back, today) for back in parts.values())]
     table = _scored(search, settings, draws).assign(change=[FEWEST] * len(nested) + list(parts))
 
@@ -59,7 +59,10 @@ def smallest_change(search: Search, full: Setting, share: float) -> Smallest:
 
 
 def _scored(search: Search, settings: Sequence[Setting], draws: Sequence[Draw]) -> pd.DataFrame:
-    scores, changed = search.judge.score(settings, draws), [*map(search.space.changed, settings)]
+    scores, changed = (
+        search.evaluator.score(settings, draws),
+        [*map(search.space.changed, settings)],
+    )
     return pd.DataFrame(
         {
             "knobs": [*map(len, changed)],
@@ -87,10 +90,10 @@ def _dropping(search: Search, setting: Setting, today: Setting) -> list[Setting]
 
     Knobs act together, so the rest are ranked again after each third of them has gone.
     """
-    judge, names, chain = search.judge, search.space.changed(setting), [setting]
+    evaluator, names, chain = search.evaluator, search.space.changed(setting), [setting]
     while len(names) > 1:
         singly = [put_back(chain[-1], [name], today) for name in names]
-        loss = search.losses(judge.score(singly, judge.draws(max(search.effort.seeds, 2))))
+        loss = search.losses(evaluator.score(singly, evaluator.draws(max(search.effort.seeds, 2))))
         idle = [names[index] for index in np.argsort(loss, kind="stable")[: -(-len(names) // 3)]]
         for name in idle:
             chain.append(put_back(chain[-1], [name], today))

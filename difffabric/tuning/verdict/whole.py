@@ -20,10 +20,11 @@ from difffabric.engine.results import Result
 from difffabric.scenario import Scenario
 from difffabric.traffic.compose import repeat
 from difffabric.tuning.conditions import Condition
-from difffabric.tuning.effort import run_seconds
-from difffabric.tuning.judge import Judge, Part
-from difffabric.tuning.scores import CONFIDENCE, Gain
-from difffabric.tuning.search import Search, distinct
+from difffabric.tuning.evaluation.evaluator import Evaluator
+from difffabric.tuning.evaluation.parts import Part
+from difffabric.tuning.evaluation.scores import CONFIDENCE, Gain
+from difffabric.tuning.optimizers.effort import run_seconds
+from difffabric.tuning.optimizers.search import Search, distinct
 
 JOB_COLUMNS = ["scenario", "job", "time_of", "before_us", "after_us", "gain", "low", "high", "runs"]
 STEADY, FIRST, ITERATION, TRANSFER = "steady iteration", "first iteration", "iteration", "transfer"
@@ -40,14 +41,16 @@ class Confirmation(NamedTuple):
     figures: Float[np.ndarray, "2 draw scenario figure"]
     finished: tuple[bool, bool]
 
-    def change(self, judge: Judge) -> Float[np.ndarray, "scenario figure"]:
+    def change(self, evaluator: Evaluator) -> Float[np.ndarray, "scenario figure"]:
         """Logarithms of the ratios of the mean figures; less is better."""
-        before, after = judge.objective.badness(self.figures.mean(axis=1))
+        before, after = evaluator.objective.losses(self.figures.mean(axis=1))
         return after - before
 
-    def gain(self, judge: Judge) -> Gain:
-        before, after = judge.objective.badness(self.figures)
-        return mean_gain(-np.expm1((after - before) @ judge.objective.weights @ judge.weights))
+    def gain(self, evaluator: Evaluator) -> Gain:
+        before, after = evaluator.objective.losses(self.figures)
+        return mean_gain(
+            -np.expm1((after - before) @ evaluator.objective.weights @ evaluator.weights)
+        )
 
 
 def mean_gain(gains: Float[np.ndarray, " draw"]) -> Gain:
@@ -88,21 +91,21 @@ def enough_on_whole(search: Search, settings: Sequence[Setting], share: float) -
 def _losses(search: Search, settings: Sequence[Setting]) -> np.ndarray:
     """Of as many settings as one round has time for."""
     search.announce("whole traffic")
-    judge = search.judge.on_whole()
-    runs = _ROUND_S / judge.size_up()
+    evaluator = search.evaluator.on_whole()
+    runs = _ROUND_S / evaluator.size_up()
     settings = settings[: max(int(runs), _LEAST)]
-    draws = judge.draws(int(np.clip(runs / len(settings), 1, min(search.effort.seeds + 1, 3))))
-    loss = search.losses(judge.score(settings, draws))
-    search.judge.runs += judge.runs
+    draws = evaluator.draws(int(np.clip(runs / len(settings), 1, min(search.effort.seeds + 1, 3))))
+    loss = search.losses(evaluator.score(settings, draws))
+    search.evaluator.runs += evaluator.runs
     return loss
 
 
-def single_runs(judge: Judge, answer: Setting | None) -> list[Result]:
+def single_runs(evaluator: Evaluator, answer: Setting | None) -> list[Result]:
     """One run of each scenario's whole traffic as given."""
-    own = {part.scenario: part for part in judge.parts}
-    parts = [own.get(each) or Part(each, owner) for owner, each in enumerate(judge.scenarios)]
+    own = {part.scenario: part for part in evaluator.parts}
+    parts = [own.get(each) or Part(each, owner) for owner, each in enumerate(evaluator.scenarios)]
     jobs = [(part, answer, 0) for part in parts]
-    answers = judge.run(
+    answers = evaluator.run(
         jobs, lambda i: build(parts[i].scenario, pool_scale=parts[i].pool_scale, skip="idle")
     )
     return [
@@ -112,30 +115,30 @@ def single_runs(judge: Judge, answer: Setting | None) -> list[Result]:
 
 
 def confirmed(
-    judge: Judge, answer: Setting, before: Sequence[Result], most_draws: int = _MOST_DRAWS
+    evaluator: Evaluator, answer: Setting, before: Sequence[Result], most_draws: int = _MOST_DRAWS
 ) -> Confirmation:
     """`before` are `single_runs`, whose lengths set the number of draws."""
-    parts = [Part(in_steady_state(each), owner) for owner, each in enumerate(judge.scenarios)]
+    parts = [Part(in_steady_state(each), owner) for owner, each in enumerate(evaluator.scenarios)]
     pair_s = sum(
         2 * run_seconds(build(run._scenario()), float(run.steps)) * _repeats(run._scenario())
         for run in before
     )
     count = int(np.clip(_ROUND_S / pair_s, _LEAST, np.clip(most_draws, _LEAST, _MOST_DRAWS)))
     figures, finished, times = [], [], []
-    for _, seed in judge.draws(count, 0):  # a draw at a time, as its results are large
+    for _, seed in evaluator.draws(count, 0):  # a draw at a time, as its results are large
         jobs = [(part, setting, seed) for setting in (None, answer) for part in parts]
-        answers = judge.run(jobs, lambda i, jobs=jobs: jobs[i][0].model(ANY_PATHS, jobs[i][2]))  # type: ignore[misc]
+        answers = evaluator.run(jobs, lambda i, jobs=jobs: jobs[i][0].model(ANY_PATHS, jobs[i][2]))  # type: ignore[misc]
         figures.append([values for values, _ in answers])
         finished.append([bool(result.finished) for _, result in answers])
         times.append(
             [
                 times_us([job for _, job in timed(scenario)], result.start_us, result.finish_us)
-                for scenario, (_, result) in zip(2 * judge.scenarios, answers, strict=True)
+                for scenario, (_, result) in zip(2 * evaluator.scenarios, answers, strict=True)
             ]
         )
-    judge.runs += 2 * count
+    evaluator.runs += 2 * count
     rows = []
-    for owner, scenario in enumerate(judge.scenarios):
+    for owner, scenario in enumerate(evaluator.scenarios):
         old, new = (
             np.array([each[place] for each in times]) for place in (owner, owner + len(parts))
         )

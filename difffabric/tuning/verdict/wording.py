@@ -8,9 +8,9 @@ import pandas as pd
 from difffabric.control.setting import Setting
 from difffabric.engine.results import Result
 from difffabric.scenario import Scenario
-from difffabric.tuning.judge import Judge
+from difffabric.tuning.evaluation.evaluator import Evaluator
+from difffabric.tuning.evaluation.scores import CONFIDENCE, Gain, Scores
 from difffabric.tuning.objectives import Objective
-from difffabric.tuning.scores import CONFIDENCE, Gain, Scores
 from difffabric.tuning.space import Space
 from difffabric.tuning.verdict.whole import FIRST, Confirmation
 
@@ -68,15 +68,16 @@ def objective_change(scores: Scores, scenarios: Sequence[Scenario]) -> str:
     )
 
 
-def on_whole(judge: Judge, scores: Scores, whole: Confirmation) -> Iterator[str]:
+def on_whole(evaluator: Evaluator, scores: Scores, whole: Confirmation) -> Iterator[str]:
     """Phases leave out computation and overlap, so their gain is not that of an iteration."""
     if not all(whole.finished):
         return
-    yield f"It {objective_change(scores, judge.scenarios)}."
-    if any(each.phases for each in judge.scenarios):
-        lost = _worsened(judge.objective, whole.change(judge).max(axis=0))
+    yield f"It {objective_change(scores, evaluator.scenarios)}."
+    if any(each.phases for each in evaluator.scenarios):
+        lost = _worsened(evaluator.objective, whole.change(evaluator).max(axis=0))
+        gain = interval(whole.gain(evaluator))
         yield (
-            f"On the whole traffic {judge.objective.label} gains {interval(whole.gain(judge))}"
+            f"On the whole traffic {evaluator.objective.label} gains {gain}"
             f"{f'; there the change worsens {lost}' if lost else ''}."
         )
 
@@ -150,7 +151,7 @@ def reasons(
 def prices(scores: Scores, scenarios: Sequence[Scenario], answer: Setting) -> Iterator[str]:
     """What the change gives up: figures that get clearly worse, and room for more senders."""
     objective = scores.objective
-    change = objective.badness(scores.given(1)) - objective.badness(scores.given(0))
+    change = objective.losses(scores.given(1)) - objective.losses(scores.given(0))
     for scenario, by_figure in zip(scenarios, change, strict=True):
         if (lost := _worsened(objective, by_figure)) and scores.finished[0].all():
             where = f" in {scenario.name}" if len(scenarios) > 1 else ""
@@ -164,9 +165,9 @@ def prices(scores: Scores, scenarios: Sequence[Scenario], answer: Setting) -> It
         )
 
 
-def stages(rivals: pd.DataFrame) -> Iterator[str]:
+def stages(baselines: pd.DataFrame) -> Iterator[str]:
     """What the search had gained, as given, by the end of each of its stages."""
-    gain = rivals.set_index("setting")["gain"]
+    gain = baselines.set_index("setting")["gain"]
     if "after descent" in gain:
         start, descent = gain["best start"], gain["after descent"]
         end = gain.get("every knob tuned", gain.iloc[1])
@@ -176,10 +177,10 @@ def stages(rivals: pd.DataFrame) -> Iterator[str]:
         )
 
 
-def better_presets(rivals: pd.DataFrame, presets: Mapping[str, Setting]) -> Iterator[str]:
+def better_presets(baselines: pd.DataFrame, presets: Mapping[str, Setting]) -> Iterator[str]:
     """A preset may win as given, by knobs that the search had to leave alone. Row 1 is ours."""
-    better = rivals[
-        rivals["within_limits"] & (rivals["gain"] > max(rivals["gain"][1], 0) + _NOTABLE)
+    better = baselines[
+        baselines["within_limits"] & (baselines["gain"] > max(baselines["gain"][1], 0) + _NOTABLE)
     ]
     for row in better[better["setting"].isin(presets)].nlargest(1, "gain").to_dict("records"):
         why = "that is on a few seeds, and under no other condition"

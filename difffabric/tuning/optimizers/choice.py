@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from difffabric.control.setting import Setting
-from difffabric.tuning.scores import Draw, Scores
-from difffabric.tuning.search import Search, distinct
+from difffabric.tuning.evaluation.scores import Draw, Scores
+from difffabric.tuning.optimizers.search import Search, distinct
 
 _MARGIN = 1.0  # standard errors by which a finalist must keep its limits, to keep them again
 _TRIALS = 4  # finalists that may take the last test, if those before them break a limit
@@ -36,10 +36,10 @@ def finalists(search: Search) -> list[Setting]:
 
 def ranked(search: Search) -> list[Setting]:
     """The finalists, best first. The better third meet again, on more draws."""
-    judge, settings = search.judge, finalists(search)
+    evaluator, settings = search.evaluator, finalists(search)
     while True:
         search.announce("final choice")
-        scores = judge.score(settings, _meeting(search, len(settings)))
+        scores = evaluator.score(settings, _meeting(search, len(settings)))
         loss = scores.change + search.penalty * scores.fault(_MARGIN)
         order = np.lexsort([loss, scores.fault() > 0])
         settings = [settings[index] for index in order]
@@ -50,9 +50,9 @@ def ranked(search: Search) -> list[Setting]:
 
 def _meeting(search: Search, settings: int) -> list[Draw]:
     """New draws for one round among this many settings."""
-    judge, count = search.judge, max(search.effort.final_runs // settings, 2)
-    everywhere = judge.summary == "worst" or count >= len(judge.conditions)
-    return judge.survey(count) if everywhere else judge.draws(count)
+    evaluator, count = search.evaluator, max(search.effort.final_runs // settings, 2)
+    everywhere = evaluator.summary == "worst" or count >= len(evaluator.conditions)
+    return evaluator.survey(count) if everywhere else evaluator.draws(count)
 
 
 def put_to_test(search: Search, settings: list[Setting]) -> Trial:
@@ -60,8 +60,8 @@ def put_to_test(search: Search, settings: list[Setting]) -> Trial:
     trials = []
     for setting in distinct(settings)[:_TRIALS]:
         search.announce("verdict")
-        draws = search.judge.survey(search.effort.unseen_draws)
-        trials.append(Trial(setting, search.judge.compare([setting], draws)))
+        draws = search.evaluator.survey(search.effort.unseen_draws)
+        trials.append(Trial(setting, search.evaluator.compare([setting], draws)))
         if not trials[-1].scores.fault()[1]:
             return trials[-1]
     return trials[0]

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import cycle, product
 from typing import Any, Literal
 
@@ -15,40 +15,20 @@ from difffabric.engine.model import Model, per_port
 from difffabric.engine.results import Outcome, Result
 from difffabric.errors import InputError, unknown
 from difffabric.scenario import Scenario
-from difffabric.tuning import runs
 from difffabric.tuning.conditions import Condition, around, with_given
-from difffabric.tuning.effort import run_seconds
+from difffabric.tuning.evaluation import runs
+from difffabric.tuning.evaluation.parts import Part
+from difffabric.tuning.evaluation.runs import Job
+from difffabric.tuning.evaluation.scores import Draw, Scores
 from difffabric.tuning.objectives import COMPLETION, Objective, shares
-from difffabric.tuning.runs import Job
-from difffabric.tuning.scores import Draw, Scores
+from difffabric.tuning.optimizers.effort import run_seconds
 
 PATIENCE = 4  # a candidate is cut off at this many times the current setting's completion
 _POOLED = 24  # runs of the current setting under one condition, beyond which more tell nothing
-_SLOPED_SHARE = 0.6  # a gradient is taken on the heaviest phases, up to this share of the time
 
 
-@dataclass(eq=False)
-class Part:
-    """What is run: a scenario, or one of its phases."""
-
-    scenario: Scenario
-    owner: int
-    weight: float = 1.0
-    pool_scale: int = 1
-    current_us: float = np.inf  # its completion under the current setting, once that is known
-    congestion: float = 1.0  # how much a gradient can see in it, under the current setting
-
-    def __post_init__(self) -> None:
-        self._reshaped: dict[tuple[str | None, int], Scenario] = {}
-
-    def model(self, condition: Condition, seed: int) -> Model:
-        if (key := (condition.nic, condition.fan_in)) not in self._reshaped:
-            self._reshaped[key] = condition.scenario(self.scenario)
-        return condition.model(self._reshaped[key], seed, self.pool_scale)
-
-
-class Judge:
-    """`None` in place of a setting stands for each scenario's current one."""
+class Evaluator:
+    """Runs settings and scores them. `None` for a setting stands for each scenario's own."""
 
     def __init__(
         self,
@@ -94,10 +74,10 @@ class Judge:
     def is_dcqcn(self) -> bool:
         return self.is_built_in and self.scenarios[0].setting.law == "dcqcn"
 
-    def on_whole(self) -> "Judge":
-        """A judge of the whole traffic as given. A limit in numbers is the phases', so it goes."""
+    def on_whole(self) -> "Evaluator":
+        """For the whole traffic as given. A limit in numbers is the phases', so it goes."""
         limits = {figure: None for figure, most in self.objective.limits.items() if most is None}
-        return Judge(
+        return Evaluator(
             [each.replace(phases=()) for each in self.scenarios],
             self.weights.tolist(),
             replace(self.objective, limits={**limits}),
@@ -157,46 +137,14 @@ class Judge:
         figures, finished = self._measure([*product([None, *settings], draws)])
         return self._scores(draws, figures, finished, figures[: len(draws)])
 
-    def slopes(
-        self, settings: Sequence[Setting], weights: np.ndarray, draw: Draw
-    ) -> list[list[tuple[Part, Setting]]]:
-        """For each setting and heavy part, the gradient by the setting that the engine takes.
-
-        `weights[setting, scenario]` weighs the figures' logarithms. More fan-in would need another
-        program, so here each connection stands for as many, with their floors and steps together.
-        """
-        fan_in = self.conditions[draw.condition].fan_in
-        settings = [_rates_times(fan_in, each) for each in settings]
-        condition = replace(self.conditions[draw.condition], nic=None, fan_in=1)
-        parts = self._heavy_parts()
-        models = [self._cut_off(p, condition, p.model(condition, draw.seed)) for p, _ in parts]
-        jobs = [
-            Job(model, self.for_engine(part, setting), draw.seed, share * weights[i, part.owner])
-            for i, setting in enumerate(settings)
-            for (part, share), model in zip(parts, models, strict=True)
-        ]
-        found = (_rates_times(fan_in, each) for each in self._sloped(jobs))
-        return [[(part, next(found)) for part, _ in parts] for _ in settings]
-
     def compile_runs(self) -> None:
         """Under every condition, by runs that end at once."""
         reshaping = {(each.nic, each.fan_in): each for each in self.conditions}.values()
         jobs = [
-            Job(_ending_at_once(part.model(condition, 0)), self.for_engine(part, None), 0)
+            Job(runs.ending_at_once(part.model(condition, 0)), self.for_engine(part, None), 0)
             for condition, part in product(reshaping, self.parts)
         ]
         runs.run_all(runs.scored, lambda i, _: jobs[i], len(jobs), self.law, self.objective.customs)
-
-    def compile_slopes(self) -> None:
-        """By runs that end at once."""
-        weights = self.objective.weights
-        self._sloped(
-            [
-                Job(_ending_at_once(model), self.for_engine(part, None), 0, weights)
-                for part, _ in self._heavy_parts()
-                for model in [part.model(Condition(), 0)]
-            ]
-        )
 
     def run(
         self,
@@ -244,11 +192,12 @@ class Judge:
             combined.append(np.select([how == "sum", how == "max"], [total, most], mean))
         return np.stack(combined, axis=-2)
 
-    def _sloped(self, jobs: Sequence[Job]) -> list[Setting]:
-        law = runs.differentiable_form(self.law)
-        return runs.run_all(
-            runs.sloped, lambda i, _: jobs[i], len(jobs), law, self.objective.customs
-        )
+    def cut_off(self, part: Part, condition: Condition, model: Model) -> Model:
+        """The model with a time limit that only a candidate which cannot win will reach."""
+        patience = PATIENCE if COMPLETION in self.objective.limits else 4 * PATIENCE
+        most_us = patience * (part.current_us / condition.least_speed + condition.jitter_us)
+        limit_us: Any = np.minimum(model.limit_us, most_us)
+        return model._replace(limit_us=limit_us)
 
     def _measure(self, pairs: Sequence[tuple[Setting | None, Draw]]) -> tuple[Any, Any]:
         """Figures `[pair, scenario, figure]`, and whether each pair's runs all finished."""
@@ -260,7 +209,7 @@ class Judge:
             condition = self.conditions[draw.condition]
             if (key := (part, draw, part.pool_scale)) not in models:
                 models[key] = part.model(condition, draw.seed)
-            return self._cut_off(part, condition, models[key]) if cut_off else models[key]
+            return self.cut_off(part, condition, models[key]) if cut_off else models[key]
 
         jobs = [(part, setting, draw.seed) for setting, draw in pairs for part in self.parts]
         figures, results = zip(*self.run(jobs, model_of), strict=True)
@@ -280,35 +229,6 @@ class Judge:
             objective=self.objective,
             worst=self.summary == "worst",
         )
-
-    def _cut_off(self, part: Part, condition: Condition, model: Model) -> Model:
-        patience = PATIENCE if COMPLETION in self.objective.limits else 4 * PATIENCE
-        most_us = patience * (part.current_us / condition.least_speed + condition.jitter_us)
-        limit_us: Any = np.minimum(model.limit_us, most_us)
-        return model._replace(limit_us=limit_us)
-
-    def _heavy_parts(self) -> list[tuple[Part, float]]:
-        """The parts that are worth compiling a gradient for, with their shares of the loss."""
-        chosen = []
-        for owner, weight in enumerate(self.weights):
-            mine = [part for part in self.parts if part.owner == owner]
-            time_us = np.array([p.weight * p.congestion * min(p.current_us, 1e12) for p in mine])
-            time_us += 1e-9
-            order = np.argsort(-time_us, kind="stable")
-            count = 1 + np.searchsorted(np.cumsum(time_us[order]), _SLOPED_SHARE * time_us.sum())
-            kept = order[:count]
-            chosen += [(mine[i], weight * time_us[i] / time_us[kept].sum()) for i in kept]
-        return chosen
-
-
-def _ending_at_once(model: Model) -> Model:
-    no_time: Any = np.zeros(())
-    return model._replace(limit_us=no_time)
-
-
-def _rates_times(factor: int, setting: Setting) -> Setting:
-    rates = ("min_rate_mbps", "ai_mbps", "hai_mbps")
-    return setting.replace(**{name: factor * setting[name] for name in rates})
 
 
 def _congestion(result: Result) -> float:

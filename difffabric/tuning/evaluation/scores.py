@@ -45,8 +45,8 @@ class Scores:
 
     @cached_property
     def changes(self) -> Float[np.ndarray, "setting draw"]:
-        badness = self.objective.badness
-        change = (badness(self.figures) - badness(self.current)) @ self.objective.weights
+        losses = self.objective.losses
+        change = (losses(self.figures) - losses(self.current)) @ self.objective.weights
         return np.nan_to_num(change @ self.weights, nan=10.0)
 
     @cached_property
@@ -91,8 +91,8 @@ class Scores:
 
         A limit holds under the first condition and in the mean; or, judging by the worst, in each.
         """
-        badness = self.objective.badness
-        excess = self.objective.excess(badness(self.figures), badness(self.current))
+        losses = self.objective.losses
+        excess = self.objective.excess(losses(self.figures), losses(self.current))
         means = self.strata if self.worst else np.stack([self.strata[0], self.shares])
         spread = excess[:, self.strata[0] > 0].std(axis=1)[:, None]
         error = spread * np.linalg.norm(means, axis=1)[:, None, None]

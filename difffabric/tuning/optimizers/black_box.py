@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from difffabric.control.setting import Setting
-from difffabric.tuning.search import Search
+from difffabric.tuning.optimizers.search import Search
 from difffabric.tuning.space import Point
 
 _POPULATION = 12

@@ -1,4 +1,4 @@
-"""What every optimizer works with: a space, a judge, a budget, and a record of what was tried."""
+"""What every optimizer works with: a space, an evaluator, a budget, and the candidates so far."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -11,9 +11,9 @@ import pandas as pd
 
 from difffabric.control.knobs import KNOBS
 from difffabric.control.setting import Setting
-from difffabric.tuning.effort import GRADIENT_RUNS, Effort
-from difffabric.tuning.judge import Judge
-from difffabric.tuning.scores import Draw, Scores
+from difffabric.tuning.evaluation.evaluator import Evaluator
+from difffabric.tuning.evaluation.scores import Draw, Scores
+from difffabric.tuning.optimizers.effort import GRADIENT_RUNS, Effort
 from difffabric.tuning.space import Space
 
 PENALTY = 3.0  # at first, 1% over a limit weighs as 3% of the objective
@@ -33,7 +33,7 @@ class Candidate(NamedTuple):
 
 @dataclass
 class Search:
-    judge: Judge
+    evaluator: Evaluator
     space: Space
     random: np.random.Generator
     effort: Effort = Effort(0)  # noqa: RUF009
@@ -48,7 +48,7 @@ class Search:
 
     @property
     def spent(self) -> float:
-        return self.judge.runs + GRADIENT_RUNS * self.judge.gradients
+        return self.evaluator.runs + GRADIENT_RUNS * self.evaluator.gradients
 
     @property
     def left(self) -> float:
@@ -63,23 +63,27 @@ class Search:
 
     def draws(self) -> list[Draw]:
         """New draws for one comparison of candidates: conditions in turn, and all that bind."""
-        judge = self.judge
-        draws = judge.survey(1) if judge.summary == "worst" else judge.draws(self.effort.draws)
+        evaluator = self.evaluator
+        draws = (
+            evaluator.survey(1)
+            if evaluator.summary == "worst"
+            else evaluator.draws(self.effort.draws)
+        )
         missing = [each for each in self.binding if each not in [d.condition for d in draws]]
-        return draws + [judge.draws(1, each)[0] for each in missing]
+        return draws + [evaluator.draws(1, each)[0] for each in missing]
 
     def score(
         self, settings: Sequence[Setting], stage: str, step: int, draws: Sequence[Draw] = ()
     ) -> Scores:
         """Score the settings in sampled mode on the same draws, and note them."""
         self.announce(stage)
-        judge, before = self.judge, self.best_within_limits()
-        scores = judge.score(settings, draws or self.draws())
+        evaluator, before = self.evaluator, self.best_within_limits()
+        scores = evaluator.score(settings, draws or self.draws())
         if newly := [each for each in scores.binding if each not in self.binding]:
             self.binding, self.trusted = self.binding + newly, len(self.tried)
         changes = scores.comparable_change
         self.tried += [
-            Candidate(*found, stage, place, step, judge.runs, judge.gradients, self.seconds)
+            Candidate(*found, stage, place, step, evaluator.runs, evaluator.gradients, self.seconds)
             for place, found in enumerate(zip(settings, changes, scores.fault(), strict=True))
         ]
         best = self.best_within_limits()

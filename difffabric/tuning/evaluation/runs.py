@@ -15,7 +15,7 @@ from difffabric.engine import loop
 from difffabric.engine.model import Model
 from difffabric.engine.results import Result
 from difffabric.errors import InputError
-from difffabric.tuning.objectives import Custom, badness, measure
+from difffabric.tuning.objectives import Custom, losses, measure
 
 _STACK_BYTES = 2**28  # of the jobs that are stacked at once
 
@@ -25,6 +25,12 @@ class Job(NamedTuple):
     setting: Setting  # as the engine takes it
     seed: int
     weights: np.ndarray | None = None  # of the figures, for a gradient
+
+
+def ending_at_once(model: Model) -> Model:
+    """For a run that is made only to compile its program."""
+    no_time: Any = np.zeros(())
+    return model._replace(limit_us=no_time)
 
 
 def differentiable_form(law: RateLaw) -> RateLaw:
@@ -43,10 +49,10 @@ def scored(
     return measure(job.model, result, customs), result
 
 
-def sloped(job: Job, law: RateLaw, customs: tuple[Custom, ...]) -> Setting:
+def differentiated(job: Job, law: RateLaw, customs: tuple[Custom, ...]) -> Setting:
     def loss(setting: Setting) -> Float[Array, ""]:
         figures, _ = scored(job._replace(setting=setting), law, customs)
-        return (job.weights * badness(figures, customs)).sum()
+        return (job.weights * losses(figures, customs)).sum()
 
     return jax.grad(loss)(job.setting)
 

@@ -1,0 +1,1 @@
+"""Running candidates over scenarios, conditions and seeds, and scoring what comes back."""

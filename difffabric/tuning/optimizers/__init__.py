@@ -1,0 +1,1 @@
+"""The searches, their starts and budgets, and the choice among what they found."""
