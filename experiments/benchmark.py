@@ -1,9 +1,10 @@
 """Speed and scale, as tables.
 
-    python experiments/benchmark.py [--ns3 BINARY] [PART...]
+    python experiments/benchmark.py [--ns3 BINARY] [--release CHECKOUT] [PART...]
 
-The parts are those of `PARTS`, by default all. Every measurement is a fresh process, held to its
-cores and with no compilation cache. It runs unchanged on an accelerator.
+By default it runs `PARTS`, and with a release's checkout `BESIDE_RELEASE` too. Every measurement is
+a fresh process with no compilation cache. It runs unchanged on an accelerator, for which `widths`
+is meant. `h100` needs the plug-in that benchmark_h100.py names.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import benchmark_release
 import pandas as pd
 from scipy.stats import gmean
 
@@ -166,18 +168,58 @@ def start(_):
     print(f"\n## Start-up\ndifffabric --help: {help_s:.2f} s")
 
 
-PARTS = {
-    f.__name__: f
-    for f in (small, large, sweep, gradient, memory, scale, routing, growth, messages, bound, start)
-}
+def huge(_):
+    show("16,384 GPUs on two cores", pd.DataFrame([measure("whole", "dense-16384", cores=2)]))
+
+
+def widths(_):
+    rows = {width: measure("wide", "all-to-all", str(width)) for width in (1, 16, 256, 4096)}
+    show("Runs a second against the batch's width", pd.DataFrame(rows).T)
+
+
+def h100(_):
+    print("\n## A step under a vmap of 4,096, compiled for an H100", flush=True)
+    subprocess.run([sys.executable, Path(__file__).with_name("benchmark_h100.py")], check=True)
+
+
+def tune(release):
+    table = benchmark_release.tuned(release, "all-to-all", ("uncached_s", "cached_s"))
+    show("The README's tune", table)
+
+
+def compiling(release):
+    for probe in ("one_run", "one_gradient"):
+        show(f"all-to-all: {probe}", benchmark_release.probed(release, probe, "all-to-all"))
+
+
+def dense(release):
+    show("dense-1024: one run", benchmark_release.probed(release, "one_run", "dense-1024"))
+
+
+def dense_tune(release):
+    show("dense-1024: tune", benchmark_release.tuned(release, "dense-1024", ("uncached_s",)))
+
+
+def by_name(*parts):
+    return {each.__name__: each for each in parts}
+
+
+BESIDE_RELEASE = by_name(tune, compiling, dense, dense_tune)
+PARTS = by_name(small, large, sweep, gradient, memory, scale, routing, growth, messages, bound)
+PARTS |= by_name(start, huge)
+ON_REQUEST = by_name(widths, h100)
 
 if __name__ == "__main__":
+    every = PARTS | BESIDE_RELEASE | ON_REQUEST
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(every))
     parser.add_argument("--ns3", type=lambda path: Path(path).resolve(), help="HPCC's simulator")
+    parser.add_argument("--release", type=lambda path: Path(path).resolve(), help="a checkout")
     given = parser.parse_args()
-    if strays := set(given.parts) - set(PARTS):
-        parser.error(f"no part {', '.join(strays)}; there are {', '.join(PARTS)}")
+    if strays := set(given.parts) - set(every):
+        parser.error(f"no part {', '.join(strays)}; there are {', '.join(every)}")
+    if not given.release and set(given.parts) & set(BESIDE_RELEASE):
+        parser.error(f"{', '.join(BESIDE_RELEASE)} need --release")
     print(measure("platform"))
-    for part in given.parts or PARTS:
-        PARTS[part](given.ns3)
+    for part in given.parts or PARTS | (BESIDE_RELEASE if given.release else {}):
+        every[part](given.release if part in BESIDE_RELEASE else given.ns3)

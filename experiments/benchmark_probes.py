@@ -143,7 +143,7 @@ def gradient_memory(megabytes):
 
 def end_to_end(make):
     """Loading and routing; then one run, apart from its compilation."""
-    load_s, (scenario, model) = timed(lambda: (made := make(), difffabric.build(made)))
+    load_s, (scenario, model) = timed(lambda: (made := make(), difffabric.build(made, skip="idle")))
     lower = partial(difffabric.run.lower, model, scenario.setting)
     compile_s, program = timed(lambda: lower().compile(compiling.options()))
     run_s, result = timed(lambda: program(model, scenario.setting))

@@ -18,7 +18,7 @@ from difffabric.engine import compiling
 from difffabric.engine.compiling import on_cpu as on_cpu
 
 Tree = Any
-_WIDEST = 1024  # members that an accelerator takes at once, unless told otherwise
+_WIDEST = 4096  # members that an accelerator takes at once, or fewer if its memory runs out
 
 
 def spread(

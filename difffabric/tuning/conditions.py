@@ -13,6 +13,8 @@ from difffabric.fabric.buffers import set_aside_bytes
 from difffabric.scenario import Scenario
 from difffabric.traffic.graph import OWN_QUEUE_PAIR, Traffic
 
+_LEAST_JITTER_US = 1.0
+
 
 @dataclass(frozen=True)
 class Condition:
@@ -145,6 +147,17 @@ def with_given(conditions: Sequence[Condition]) -> tuple[Condition, ...]:
         given[0] if given else Condition(),
         *(each if each.name != Condition.name else _described(each) for each in others),
     )
+
+
+def out_of_step(conditions: tuple[Condition, ...]) -> tuple[Condition, ...]:
+    """If none has start jitter, the given one gets a few packets' worth.
+
+    Fluid senders that start at one instant can stay exactly alike, as real ones never do. A search
+    would find a setting that is good only then.
+    """
+    if any(each.jitter_us for each in conditions):
+        return conditions
+    return replace(conditions[0], jitter_us=_LEAST_JITTER_US), *conditions[1:]
 
 
 def _described(condition: Condition) -> Condition:

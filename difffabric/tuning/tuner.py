@@ -14,7 +14,7 @@ from difffabric.control.setting import By, Setting
 from difffabric.errors import InputError, InputWarning, unknown
 from difffabric.scenario import Scenario
 from difffabric.simulation import setting_of
-from difffabric.tuning.conditions import Condition
+from difffabric.tuning.conditions import Condition, out_of_step
 from difffabric.tuning.evaluation.evaluator import Evaluator
 from difffabric.tuning.evaluation.gradients import compile_gradients
 from difffabric.tuning.job_figures import with_jobs
@@ -84,6 +84,7 @@ def tune(
     scenarios, objective, limits = with_jobs(scenarios, objective, limits)
     wanted = Objective.of(objective, limits)
     evaluator = Evaluator(scenarios, weights, wanted, conditions, judge, mode, seed, by != "fabric")
+    evaluator.conditions = out_of_step(evaluator.conditions)
     if knobs is None and not evaluator.is_built_in:
         knobs = [*THRESHOLDS, *(knob.name for knob in evaluator.law.knobs if knob.search)]
     space = Space.of(

@@ -165,7 +165,7 @@ def test_a_run_compiles_to_one_kernel_on_a_cpu():
 def test_a_loop_with_a_long_reduction_calls_no_library(nested, tmp_path, monkeypatch):
     """Such a call would split the loop's kernel. Inside another program no option can be given."""
     options = compiling.options() | {"xla_dump_to": str(tmp_path)}
-    monkeypatch.setattr(compiling, "OPTIONS", options)
+    monkeypatch.setattr(compiling, "options", lambda: options)
     largest = compiling.jit(lambda rows: rows.max(axis=0))
     assert (jax.jit(largest) if nested else largest)(np.eye(2, 20_000)).sum() == 2
     dumped = [path.read_text() for path in tmp_path.glob("*after_optimizations.txt")]

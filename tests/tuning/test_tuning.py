@@ -111,6 +111,18 @@ def test_a_seed_gives_one_answer_and_a_second_tuning_compiles_no_run(tuned):
     assert not [name for name in seen if "block" in name]
 
 
+def test_with_no_conditions_senders_still_start_out_of_step(monkeypatch):
+    jitters, model = [], Condition.model
+
+    def noted(condition, *arguments):
+        jitters.append(condition.jitter_us)
+        return model(condition, *arguments)
+
+    monkeypatch.setattr(Condition, "model", noted)
+    tune(incast(), method="random", starts=[], conditions=[], effort=0.01)
+    assert set(jitters) == {0, 1}
+
+
 def test_descent_alone_improves_on_its_start():
     knobs = ["kmin_kb", "kmax_kb"]  # with the timers too, the path is chaotic
     found = tune(incast(), method="descent", knobs=knobs, starts=[], conditions=[], effort=0.1)

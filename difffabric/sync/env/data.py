@@ -17,6 +17,8 @@ MAX_CLASSES = 1_000_000
 
 
 class Dataset(NamedTuple):
+    """Samples to train on, and those held out to tell when the target is reached. See `of`."""
+
     x: Shaped[np.ndarray, "sample ..."]  # floats, or token ids
     y: Shaped[np.ndarray, "sample ..."]  # class numbers, or a regression's floats
     validation_x: Shaped[np.ndarray, "held_out ..."]
