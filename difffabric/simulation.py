@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from difffabric.batch.grouping import run_in_groups
 from difffabric.control.knobs import Knob
 from difffabric.control.law import RateLaw
-from difffabric.control.modes import law_of
+from difffabric.control.modes import is_built_in, law_of
 from difffabric.control.setting import Setting
 from difffabric.engine import compiling, loop
 from difffabric.engine.chunk import CHUNK
@@ -23,6 +23,7 @@ from difffabric.engine.network import Scalar
 from difffabric.engine.results import Outcome, Result
 from difffabric.engine.run_state import Run
 from difffabric.engine.series import Series
+from difffabric.engine.stacking import in_usual_size, trimmed
 from difffabric.engine.state import Gradient
 from difffabric.errors import InputError, unknown
 from difffabric.scenario import Scenario, check_scenario
@@ -69,12 +70,17 @@ def simulate(
     engine_setting = per_port(scenario, setting)
 
     def once(model: Model, span_us: Scalar, done: float) -> Result:
-        series = Series.blank(model, jax.lax.stop_gradient(span_us)) if record else None
+        def series(model: Model) -> Series | None:
+            return Series.blank(model, jax.lax.stop_gradient(span_us)) if record else None
+
         if progress is None:
-            return loop.run(model, engine_setting, seed, law, exact, series, differentiable)
+            return loop.run(model, engine_setting, seed, law, exact, series(model), differentiable)
         kind, part = loop.gradient_of(law, exact, differentiable), 0.5 if record else 1
-        graph, run = _begin(model, engine_setting, seed, law, kind, series)
-        return _watched(model, graph, run, lambda share: progress(done + part * share))
+        given = model, engine_setting
+        padded, its_setting = in_usual_size(*given) if is_built_in(law) else given
+        graph, run = _begin(padded, its_setting, seed, law, kind, series(padded))
+        result = _watched(padded, graph, run, lambda share: progress(done + part * share))
+        return trimmed(result, model)
 
     def attempt(_: list[int], models: list[Model]) -> tuple[tuple[Model, Result], Any]:
         result = once(models[0], models[0].limit_us, 0)

@@ -1,7 +1,7 @@
 """A fabric and its NICs as arrays. Counts are static; every number is traced."""
 
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -66,6 +66,12 @@ class Network(Pytree):
     delay_levels: int = static()
     trunks: Trunks | None = None  # under spraying and adaptive routing
     link_state: Int[Array, " change"] | None = None  # which of its routes a connection then takes
+
+    BY_PORT: ClassVar = (
+        *("rated", "speed", "capacity_share", "delay_us", "ack_cost", "is_nic", "marks"),
+        *("threshold_scale", "peer_switch", "pause_share", "pause_bytes", "headroom_bytes"),
+        "inflow_share",
+    )
 
     @classmethod
     def of(cls, fabric: Fabric, nic: Nic, step_us: float = 4.0) -> Self:

@@ -1,4 +1,4 @@
-"""Scenarios of different sizes as one pytree, for `vmap`."""
+"""Padding: scenarios of different sizes as one pytree for `vmap`, or as one compiled program."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,11 +6,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from difffabric.control.setting import Setting
+from difffabric.engine.graph.schedule import Schedule
 from difffabric.engine.model import Model, build
+from difffabric.engine.network import Network
+from difffabric.engine.results import Result
 from difffabric.engine.skipping.sizes import Skipping
 from difffabric.errors import InputError
 from difffabric.fabric.routing import NO_PORT
 from difffabric.scenario import Scenario
+
+_LEAST_PADDED, _MOST_PADDED = 32, 512  # ports or messages
 
 
 def stack(scenarios: Sequence[Scenario | Model]) -> Model:
@@ -45,6 +51,58 @@ def padded(models: Sequence[Model]) -> list[Model]:
         raise InputError("scenarios can be stacked only if their NICs and routing behave alike")
     largest = jax.tree.map(_largest, *models)
     return [_padded(each, largest) for each in models]
+
+
+def in_usual_size(model: Model, setting: Setting) -> tuple[Model, Setting]:
+    """Padded to one of a few sizes, so that an edited scenario finds its program in the cache.
+
+    `trimmed` takes the padding off the result. A large model would lose more time than it saves.
+    """
+    network, schedule = model.network, model.schedule
+    sizes = network.ports, schedule.messages
+    if model.forwarding or model.skipping.in_use or max(sizes) > _MOST_PADDED:
+        return model, setting
+
+    def with_last(size: int, leaf: Any) -> np.ndarray:
+        return np.empty((*leaf.shape[:-1], size))
+
+    def grown(tree: Any, names: Sequence[str], size: int) -> Any:
+        return tree.replace(**{name: with_last(size, getattr(tree, name)) for name in names})
+
+    ports, messages = map(_usual, sizes)
+    like = grown(schedule, Schedule.BY_MESSAGE, messages + 1)
+    like = grown(grown(like, ["order"], messages), ["gate_size"], _usual(len(like.gate_size)))
+    like_network = grown(network, ["set_aside_bytes"], _usual(len(network.set_aside_bytes)))
+    like_model = model._replace(
+        network=grown(like_network, Network.BY_PORT, ports),
+        schedule=grown(like, ["begin", "end", "first"], _usual(len(schedule.first))),
+        routes=jax.tree.map(lambda each: np.empty((messages + 1, each.shape[1])), model.routes),
+    )
+    by_port = jax.tree.map(lambda x: _grown(x, with_last(ports, x)) if np.ndim(x) else x, setting)
+    return _padded(model, like_model), by_port
+
+
+def trimmed(result: Result, model: Model) -> Result:
+    """A result of `in_usual_size(model)`, as that of `model`."""
+    ports, schedule = model.network.ports - 1, model.schedule
+    sizes = {
+        name: ports if name.startswith("port_") else schedule.messages
+        for name, values in vars(result).items()
+        if isinstance(values, jax.Array) and values.ndim
+    }
+    if series := result.series:
+        by_port = {
+            name: getattr(series, name)[:, :ports] for name in ("queue_kb", "paused", "gbps")
+        }
+        series = series._replace(**by_port, rate_gbps=series.rate_gbps[:, : len(schedule.first)])
+    arrays = {name: getattr(result, name)[:size] for name, size in sizes.items()}
+    return result.replace(**arrays, series=series)
+
+
+def _usual(size: int) -> int:
+    """32, 48, 64, 96, 128 and so on."""
+    unit = 2 ** (max(size - 1, _LEAST_PADDED).bit_length() - 2)
+    return max(-(-size // unit) * unit, _LEAST_PADDED)
 
 
 def _largest(*leaves: Any) -> jax.ShapeDtypeStruct:

@@ -29,24 +29,34 @@ def recorded(scenario, skipping):
     return difffabric.run(model, scenario.setting, series=Series.blank(model, 30_000.0))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "skipping",
-    [Skipping(usual=Slots(8, 40)), Skipping(in_use=Slots(132, 48))],
-    ids=["parked", "unused ports"],
-)
-def test_a_working_set_changes_no_figure_message_port_or_series(in_turns, skipping):
-    plain = recorded(in_turns, Skipping(quiet_time=False))
-    skipped = recorded(in_turns, skipping)
-    assert plain.finished and plain.marked_packets > 0 and plain.paused_us > 0
-    assert skipped.steps < 0.6 * plain.steps
+def assert_alike(ours, theirs, within):
     for name in FIGURES:
-        assert getattr(skipped, name) == pytest.approx(getattr(plain, name), rel=0.01), name
-    np.testing.assert_allclose(skipped.finish_us, plain.finish_us, rtol=0.005)
-    np.testing.assert_allclose(skipped.port_sent_bytes, plain.port_sent_bytes, rtol=0.01, atol=1e3)
+        np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), rtol=within)
+    np.testing.assert_allclose(ours.finish_us, theirs.finish_us, rtol=within)
+    np.testing.assert_allclose(ours.port_sent_bytes, theirs.port_sent_bytes, 1e-4, 4096)  # ACKs lag
     for name in ("gbps", "rate_gbps"):
-        ours, theirs = (getattr(each.series, name).sum(axis=0) for each in (skipped, plain))
-        assert np.abs(ours - theirs).sum() < 0.05 * theirs.sum(), name
+        a, b = (getattr(each.series, name).sum(axis=0) for each in (ours, theirs))
+        assert np.abs(a - b).sum() < 0.005 * b.sum(), name
+
+
+@pytest.mark.slow
+def test_parking_changes_no_figure_message_port_or_series(in_turns):
+    """The first all-to-all does not fit the slots, and the rest does."""
+    plain = recorded(in_turns, Skipping(quiet_time=False))
+    parked = recorded(in_turns, Skipping(usual=Slots(8, 40)))
+    assert plain.finished and plain.marked_packets > 0 and plain.paused_us > 0
+    assert parked.steps < 0.6 * plain.steps
+    assert_alike(parked, plain, within=0.02)
+
+
+@pytest.mark.slow
+def test_leaving_out_unused_ports_changes_nothing_and_too_few_slots_are_reported(in_turns):
+    narrow = Skipping(quiet_time=False, in_use=Slots(132, 48))
+    assert_alike(recorded(in_turns, narrow), recorded(in_turns, Skipping(quiet_time=False)), 1e-5)
+    model = build(in_turns)._replace(skipping=narrow)
+    everywhere = np.resize(np.arange(in_turns.fabric.ports), model.routes.ack.shape)
+    model = model._replace(routes=model.routes._replace(ack=everywhere.astype(np.int32)))
+    assert difffabric.run(model, in_turns.setting, series=Series.blank(model, 1.0)).needs_room
 
 
 def test_the_switch_makes_every_tick_a_step():

@@ -1,6 +1,6 @@
 """A message graph as arrays, with its messages laid on connections."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -40,6 +40,11 @@ class Schedule(Pytree):
     rows: int = static()  # the unfinished messages that a connection can hold
     has_pool: bool = static()
     sequenced: bool = static()  # false if each connection carries one message, posted at the outset
+
+    BY_MESSAGE: ClassVar = (
+        *("bytes", "start_us", "start_residual_us", "gap_us", "window_bytes", "fixed_gbps"),
+        *("slack_us", "gate", "feeds", "fresh", "sequence"),
+    )
 
     @classmethod
     def of(

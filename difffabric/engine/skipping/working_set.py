@@ -22,11 +22,6 @@ from difffabric.engine.stages.react import react_to_silence
 from difffabric.engine.state import WorkingSet
 
 _NOW, _NEVER = -1, jnp.iinfo(jnp.int32).max  # as places in the order of the messages
-_NETWORK_BY_PORT = (
-    *("rated", "speed", "capacity_share", "delay_us", "ack_cost", "is_nic", "marks"),
-    *("threshold_scale", "peer_switch", "pause_share", "pause_bytes", "headroom_bytes"),
-    "inflow_share",
-)
 
 
 def fits(run: Run, slots: Slots) -> Bool[Array, ""]:
@@ -77,7 +72,7 @@ def narrowed(
     run = _mapped(_by_port, lambda each: each[..., ports], run)
     paths = run.state.paths.take(connections).renumbered(port_slot)
     return (
-        network.replace(**{name: getattr(network, name)[..., ports] for name in _NETWORK_BY_PORT}),
+        network.replace(**{name: getattr(network, name)[..., ports] for name in Network.BY_PORT}),
         graph.replace(port_slot=port_slot),
         run._replace(state=run.state.replace(paths=paths)),
     )

@@ -1,0 +1,32 @@
+"""A run that reports its progress, as the command's does, is padded to one of a few sizes."""
+
+import numpy as np
+import pytest
+import small
+from compiles import compilations
+
+from difffabric import Scenario, Traffic, simulate
+from difffabric.fabric import star
+from difffabric.tuning.space import regroup
+
+
+def watched(scenario, setting=None):
+    return simulate(scenario, setting, record=True, progress=lambda share: None)
+
+
+@pytest.mark.slow
+def test_padding_changes_no_array_and_a_larger_incast_compiles_no_loop():
+    scenario = small.incast()
+    padded, plain = watched(scenario), simulate(scenario, record=True)
+    for name in ("finish_us", "ideal_us", "port_peak_kb", "port_marks", "cost_us"):
+        np.testing.assert_allclose(getattr(padded, name), getattr(plain, name), rtol=1e-3)
+    for ours, theirs in zip(padded.series, plain.series, strict=True):
+        assert ours.shape == theirs.shape
+        np.testing.assert_allclose(ours.sum(axis=0), theirs.sum(axis=0), rtol=0.01)
+
+    by_port = watched(scenario, regroup(scenario.setting, [scenario], "port"))
+    np.testing.assert_allclose(by_port.cost_us, plain.cost_us, rtol=1e-3)
+    with compilations() as seen:
+        larger = watched(Scenario(star(9), Traffic.of(range(1, 8), 0, 2e6), nic="hpcc-ns3"))
+    assert larger.finished and len(larger.finish_us) == 7
+    assert not [name for name in seen if "resume" in name or "begin" in name]
