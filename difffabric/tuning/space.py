@@ -81,7 +81,6 @@ class Space:
             _axis(table[name], bounds.get(name), per_100g, scale if name in THRESHOLDS else 1.0)
             for name in names
         ]
-        axes = [_above_stalls(axis, scenarios) for axis in axes]
         return cls(base, _ordered_thresholds(axes, base), tuple(scenarios))
 
     @property
@@ -219,16 +218,6 @@ def _free(
     if not names:
         raise InputError("every knob is frozen, so there is nothing to tune")
     return names
-
-
-def _above_stalls(axis: Axis, scenarios: Sequence[Scenario]) -> Axis:
-    """ns-3's NIC fixes a packet's time when it sends the one before. At a floor of 1 Mb/s it then
-    stalls for 8 ms, however the rate recovers, and a fluid does not. So no answer keeps that floor.
-    """
-    stalls = axis.knob.name == "min_rate_mbps" and any(
-        not each.nic.connectx and each.setting.min_rate_mbps < axis.low for each in scenarios
-    )
-    return axis._replace(hard=True) if stalls else axis
 
 
 def _axis(knob: Knob, given: tuple[float, float] | None, per_100g: float, scale: Any) -> Axis:

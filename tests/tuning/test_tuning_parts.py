@@ -252,10 +252,3 @@ def test_a_condition_binds_once_the_leader_loses_under_it():
     assert scored([50, 120], [70, 60]).binding == [2]
     assert scored([50, 90], [70, 130]).binding == scored([110, 120]).binding == []
     assert np.exp(scored([50, 120]).comparable_change) == pytest.approx([0.5])
-
-
-@pytest.mark.parametrize(("nic", "floor_mbps"), [("hpcc-ns3", 100), ("connectx", 1)])
-def test_a_floor_at_which_ns3_stalls_is_raised_in_every_answer(nic, floor_mbps):
-    scenario = incast().replace(nic=nic, setting="sonic")
-    assert scenario.setting.min_rate_mbps == 1
-    assert Space.of([scenario]).adopt(scenario.setting).min_rate_mbps == floor_mbps

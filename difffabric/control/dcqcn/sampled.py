@@ -14,6 +14,7 @@ from difffabric.control.setting import Setting
 
 Flags = Bool[Array, " connection"]
 _NUDGE_US = 1e-3  # decides ties between timers, and keeps rounding from hiding a tick
+_STALL_US = 100.0  # a shorter wait for the next packet is left to the fluid
 
 
 class State(NamedTuple):
@@ -30,6 +31,8 @@ class State(NamedTuple):
     stage: PerConnection  # increases by the timer since the last cut
     sent_bytes: PerConnection  # since the last cut; ConnectX only
     gap_clock_us: PerConnection  # since the last CNP; ConnectX only
+    packet_wait_us: PerConnection  # until the next packet may be sent; ns-3 only
+    stalled_mbps: PerConnection  # if that wait is long, the rate that set it; otherwise 0
 
 
 class Cnps(NamedTuple):
@@ -74,6 +77,8 @@ class Sampled(RateLaw):
             stage=zero,
             sent_bytes=zero,
             gap_clock_us=zero + p.gap_us,
+            packet_wait_us=zero,
+            stalled_mbps=zero,
         )
 
     def react(self, p: Parameters, s: State, feedback: Feedback) -> State:
@@ -87,6 +92,8 @@ class Sampled(RateLaw):
         s = decrease_rate(p, increase_rate(p, s, feedback, before_cut_us), cuts)
         if p.nic.alpha_per_cnp:
             s = update_alpha_2015(p, s, cnps, running_us)
+        if not p.nic.connectx:
+            s = pace_packets(s, feedback)
         return s._replace(notified=s.notified | cnps.arrived)
 
     def differentiable_form(self) -> RateLaw:
@@ -100,7 +107,11 @@ class Sampled(RateLaw):
             to_go_bytes = p.increase_bytes - s.sent_bytes % p.increase_bytes
             until_us = jnp.minimum(until_us, 8 * to_go_bytes / s.rate_mbps)
         rising = sending & (s.rate_mbps < 0.9999 * line_mbps)
-        return jnp.where(s.cut_due, 0, jnp.where(rising, until_us, jnp.inf))
+        until_us = jnp.where(rising, until_us, jnp.inf)
+        if not p.nic.connectx:
+            stalled = sending & (s.stalled_mbps > 0)
+            until_us = jnp.where(stalled, jnp.minimum(until_us, s.packet_wait_us), until_us)
+        return jnp.where(s.cut_due, 0, until_us)
 
 
 def _ticks(
@@ -210,3 +221,15 @@ def increase_rate(p: Parameters, s: State, feedback: Feedback, elapsed_us: PerCo
     behind_mbps = (s.target_mbps - s.rate_mbps) * left + part_mbps * (1 - left)
     rate_mbps = jnp.where(events > 0, target_mbps - behind_mbps, s.rate_mbps)
     return s._replace(rate_mbps=rate_mbps, target_mbps=target_mbps)
+
+
+def pace_packets(s: State, feedback: Feedback) -> State:
+    """ns-3 fixes a packet's time by the rate at which it sends the one before. So a sender that
+    meets a floor of 1 Mb/s then stalls for 8 ms, however soon its rate recovers.
+    """
+    wait_us = s.packet_wait_us - feedback.elapsed_us
+    sends, next_us = wait_us <= 0, 8 * feedback.packet_bytes / s.rate_mbps
+    return s._replace(
+        packet_wait_us=jnp.where(sends, next_us, wait_us),
+        stalled_mbps=jnp.where(sends, (next_us > _STALL_US) * s.rate_mbps, s.stalled_mbps),
+    )

@@ -43,6 +43,7 @@ def is_steady(before: State, after: State) -> Bool[Array, " connection"]:
     sent_rate, rate_mbps = after.senders.rate, after.rates.rate_mbps
     same_pace = jnp.abs(sent_rate - before.senders.rate) <= 1e-4 * sent_rate
     same_rate = jnp.abs(rate_mbps - before.rates.rate_mbps) <= 1e-5 * rate_mbps
+    same_rate &= getattr(after.rates, "stalled_mbps", 0) == getattr(before.rates, "stalled_mbps", 0)
     return same_pace & (same_rate | (sent_rate == 0))
 
 

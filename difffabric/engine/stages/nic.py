@@ -66,7 +66,9 @@ class Sent(Pytree):
 def paced_rate(network: Network, state: State, dt: Scalar) -> PerConnection:
     """The law's rate, less what a window holds back; or the message's fixed rate."""
     paths, queued = state.paths, state.backlog.total_bytes
-    share = jnp.minimum(state.rates.rate_mbps / paths.line_mbps, 1)
+    stalled_mbps = getattr(state.rates, "stalled_mbps", 0)
+    rate_mbps = jnp.where(stalled_mbps > 0, stalled_mbps, state.rates.rate_mbps)
+    share = jnp.minimum(rate_mbps / paths.line_mbps, 1)
     rate = share * paths.line_mbps / MBPS_PER_BYTE_PER_US * (1 + paths.speedup * share)
     rtt_us = paths.rtt_us + state.acks.wait_us + 1e-6  # outside the data's own queues
 

@@ -33,6 +33,11 @@ class Rates(NamedTuple):
     changed: Bool[Array, " connection"]
     rate_mbps: PerConnection
 
+    @property
+    def stalled_mbps(self) -> PerConnection:
+        old, new = (getattr(each, "stalled_mbps", 0.0) for each in (self.old, self.new))
+        return jnp.where(self.changed, new, old)
+
 
 @dataclass(frozen=True, eq=False)
 class HalfDone(RateLaw):
