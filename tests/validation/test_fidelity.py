@@ -2,9 +2,11 @@
 
 import shutil
 
+import numpy as np
 import pytest
 
-from difffabric import validate
+from difffabric import Scenario, Traffic, simulate, validate
+from difffabric.fabric import leaf_spine
 
 
 @pytest.fixture(scope="module")
@@ -32,3 +34,17 @@ def test_feedback_is_on_time_through_several_growing_queues(reference):
     figures = validate(reference / "three-tier-16", modes="sampled").overall.iloc[0]
     assert figures.queue_delay_error_median <= 0.15
     assert figures.peak_queue_error_median <= 0.08
+
+
+@pytest.mark.slow
+def test_a_sender_that_meets_a_floor_of_1_mbps_stalls_as_in_ns3():
+    """ns-3 took 8,939 us. A fluid whose rate recovered at once would take 512."""
+    megabytes = np.array([1.557, 1.482, 0.849, 0.99, 1.247, 0.385, 1.078, 0.68])
+    src, dst = [5, 3, 4, 0, 0, 2, 0, 2], [3, 6, 6, 6, 6, 6, 6, 3]
+    start_us = [44, 3, 34, 44, 11, 45, 44, 1]
+    traffic = Traffic.of(src, dst, 1e6 * megabytes, start_us=start_us)
+    scenario = Scenario(leaf_spine(2, 4, spines=2), traffic, "sonic", "hpcc-ns3")
+    knobs = {"increase_timer_us": 20, "kmin_kb": 279, "kmax_kb": 355}
+    took_us = [float(simulate(scenario, knobs, seed=seed).completion_us) for seed in range(5)]
+    assert np.median(took_us) == pytest.approx(8939, rel=0.1)
+    assert simulate(scenario, knobs | {"min_rate_mbps": 1000}).completion_us < 600

@@ -230,6 +230,6 @@ def pace_packets(s: State, feedback: Feedback) -> State:
     wait_us = s.packet_wait_us - feedback.elapsed_us
     sends, next_us = wait_us <= 0, 8 * feedback.packet_bytes / s.rate_mbps
     return s._replace(
-        packet_wait_us=jnp.where(sends, next_us, wait_us),
+        packet_wait_us=jnp.where(sends, next_us - jnp.mod(-wait_us, next_us), wait_us),
         stalled_mbps=jnp.where(sends, (next_us > _STALL_US) * s.rate_mbps, s.stalled_mbps),
     )

@@ -1,0 +1,44 @@
+"""Completion against ns-3 under a rate floor of 1 Mb/s, which the reference sets do not have.
+
+python experiments/accuracy_floor.py --ns3 BINARY [--seeds FROM TO]
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from scipy.stats import gmean
+from verdict_ns3 import drawn
+
+from difffabric import simulate
+from difffabric.formats.ns3.run import run_ns3
+
+
+def ratio(seed, binary):
+    """Ours over ns-3's, for a random scenario with random thresholds and timer."""
+    random = np.random.default_rng(seed)
+    scenario = drawn(100 + seed, random.choice([1, 2.5]))
+    kmin_kb = np.exp(random.uniform(np.log(100), np.log(1500))).round()
+    setting = scenario.setting.replace(
+        increase_timer_us=random.choice([20, 55, 300]),
+        kmin_kb=kmin_kb,
+        kmax_kb=round(kmin_kb * random.uniform(1, 3)),
+        pmax=random.choice([0.05, 0.2, 1]),
+        min_rate_mbps=1,
+        decrease_interval_us=4,
+        alpha_interval_us=1,
+    )
+    with tempfile.TemporaryDirectory() as name:
+        true = [run_ns3(scenario, setting, binary, Path(name), 3000.0, seed=n) for n in range(2)]
+    ours = [simulate(scenario, setting, seed=n) for n in range(6)]
+    return np.divide(*(gmean([float(run.completion_us) for run in runs]) for runs in (ours, true)))
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--ns3", type=Path, required=True)
+parser.add_argument("--seeds", type=int, nargs=2, default=(50, 100), metavar=("FROM", "TO"))
+given = parser.parse_args()
+ratios = np.array([ratio(seed, given.ns3) for seed in range(*given.seeds)])
+print(f"median error {np.median(np.abs(ratios - 1)):.1%} over {len(ratios)} scenarios")
+print(f"{(ratios < 1 / 1.5).sum()} too low and {(ratios > 1.5).sum()} too high, by 1.5 times")
