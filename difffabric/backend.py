@@ -53,6 +53,11 @@ def _set_xla_flags() -> None:
         os.environ["XLA_FLAGS"] = flags
 
 
+def lacks_xla_flags(jax_version: str) -> bool:
+    given = os.environ.get("XLA_FLAGS", "").strip()
+    return xla_flags(given, jax_version) != given
+
+
 def xla_flags(given: str, jax_version: str) -> str:
     """The user's flags, and those that this JAX needs to be fast."""
     needed = ONE_KERNEL if jax_version.startswith("0.10.") else {}

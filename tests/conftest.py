@@ -16,8 +16,8 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """Notebooks take longest, so they go first: at the end one would keep the other cores idle."""
-    items.sort(key=lambda item: item.path.name != "test_notebooks.py")
+    """The longest go first: at the end one of them would keep the other cores idle."""
+    items.sort(key=lambda item: item.path.name not in ("test_notebooks.py", "test_paths.py"))
 
 
 @pytest.fixture(scope="session")

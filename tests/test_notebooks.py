@@ -1,4 +1,5 @@
 import json
+import os
 import re
 from pathlib import Path
 
@@ -33,7 +34,7 @@ def test_it_is_committed_run_from_top_to_bottom_with_pictures_and_no_local_path(
 
 
 @each_notebook
-@pytest.mark.slow
+@pytest.mark.skipif(not os.environ.get("DIFFFABRIC_NOTEBOOKS"), reason="takes a quarter of an hour")
 def test_it_runs_in_an_empty_folder_and_draws_its_pictures(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     committed = pictures(notebook)

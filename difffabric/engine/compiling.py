@@ -1,5 +1,6 @@
 """What differs between a CPU, where a whole loop is one kernel, and an accelerator."""
 
+import warnings
 from collections.abc import Callable
 from functools import cache, partial, wraps
 from typing import Any, TypeVar
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 from jax.core import Tracer
 from jaxtyping import Array, Bool
 
+from difffabric.backend import lacks_xla_flags
+
 Tree = TypeVar("Tree")
 _OPTIONS: dict[str, dict[str, Any]] = {
     # By default XLA hands a sum or a maximum of some thousands of numbers to a library. One such
@@ -17,6 +20,10 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     # Sums by port would otherwise add in any order, and a seed would not give one answer.
     "gpu": {"xla_gpu_exclude_nondeterministic_ops": True},
 }
+_SLOW = (
+    "runs are several times slower under this JAX, unless difffabric.use_cache() is called before "
+    "JAX computes anything; or use Python 3.12"
+)
 
 
 def on_cpu() -> bool:
@@ -25,6 +32,8 @@ def on_cpu() -> bool:
 
 def options() -> dict[str, Any]:
     """For XLA, on the default device."""
+    if on_cpu() and lacks_xla_flags(jax.__version__):
+        warnings.warn(_SLOW, stacklevel=1)
     return _OPTIONS.get(jax.default_backend(), {})
 
 

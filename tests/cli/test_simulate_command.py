@@ -172,6 +172,16 @@ def test_a_loop_with_a_long_reduction_calls_no_library(nested, tmp_path, monkeyp
     assert bool(dumped) != nested and "ynn_fusion" not in "".join(dumped)
 
 
+def test_the_library_warns_where_jax_is_slow_without_flags(monkeypatch, recwarn):
+    monkeypatch.setattr(jax, "__version__", "0.10.2")
+    monkeypatch.setenv("XLA_FLAGS", backend.xla_flags("", "0.10.2"))
+    compiling.options()
+    assert not recwarn
+    monkeypatch.delenv("XLA_FLAGS")
+    with pytest.warns(UserWarning, match="use_cache"):
+        compiling.options()
+
+
 def test_the_cache_drops_its_oldest_programs(tmp_path):
     for age, name in enumerate(["new-cache", "old-cache", "notes"]):
         (tmp_path / name).write_bytes(bytes(60))
