@@ -99,7 +99,7 @@ def command(
         "seed": seed,
         "effort": effort,
     }
-    wishes: dict[str, Any] = {
+    goal: dict[str, Any] = {
         "weights": [*map(units.number, weight)] if weight else None,
         "objective": options.objective(objective),
         "limits": options.limits(limit),
@@ -110,7 +110,7 @@ def command(
         "share": units.share(share),
     }
     if worth:
-        wishes["worth"] = units.share(worth)
+        goal["worth"] = units.share(worth)
     loads = [partial(shared.load_input, s, topology, traffic, as_dcqcn, current) for s in sources]
     scenarios = [with_evidence(load(), evidence, load) for load in loads]
 
@@ -124,7 +124,7 @@ def command(
             if first and stage not in _COMPILING:
                 update(done, f"Tuning: {stage}")
 
-        search = partial(tuning.retune if retune else tuning.tune, **space, **wishes)
+        search = partial(tuning.retune if retune else tuning.tune, **space, **goal)
         tasks: list[Any] = [partial(search, scenarios, progress=report, on_best=keep)]
         if first and out:  # on the core that waits for the gradient to compile
             tasks.append(partial(compile_recorded_runs, scenarios))

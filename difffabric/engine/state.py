@@ -9,7 +9,6 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int, UInt32
 
 from difffabric.control.law import RateLaw
-from difffabric.control.modes import FORMS
 from difffabric.control.modes import law_of as law_of
 from difffabric.control.setting import Setting
 from difffabric.engine.clock import Time
@@ -25,7 +24,6 @@ from difffabric.errors import InputError
 from difffabric.pytree import Pytree, static
 
 Gradient = Literal["stable", "exact"]
-LAWS = FORMS["dcqcn"]
 _EVER_US = 1e12
 
 

@@ -83,16 +83,16 @@ class Objective:
     limits: dict[int, float | None]  # by figure; None is its value under the current setting
 
     @classmethod
-    def of(cls, wish: ObjectiveSpec = "cost_us", limits: Limits | None = None) -> Self:
+    def of(cls, spec: ObjectiveSpec = "cost_us", limits: Limits | None = None) -> Self:
         """Completion time and pauses are limited to today's, unless `limits` say otherwise."""
-        wished = dict(wish) if isinstance(wish, Mapping) else {wish: 1.0}
+        weighted = dict(spec) if isinstance(spec, Mapping) else {spec: 1.0}
         limited = {"completion_us": "current", "paused_us": "current", **(limits or {})}
-        customs = tuple(dict.fromkeys(key for key in (*wished, *limited) if callable(key)))
+        customs = tuple(dict.fromkeys(key for key in (*weighted, *limited) if callable(key)))
         keys = [*FIGURES, *customs]
-        for key in (*wished, *limited):
+        for key in (*weighted, *limited):
             if key not in keys:
                 raise unknown("figure", str(key), FIGURES)
-        weights = shares([wished.get(key, 0) for key in keys], "an objective's weights")
+        weights = shares([weighted.get(key, 0) for key in keys], "an objective's weights")
         for key, value in limited.items():
             if value not in ("current", None) and (isinstance(value, str) or not value >= 0):
                 raise InputError(

@@ -76,8 +76,8 @@ def front(
 
 
 def _descended(evaluator: Evaluator, space: Space, runs: float) -> list[Setting]:
-    wishes = [{"completion_us": 1 - each, "queue_delay_us": each} for each in _QUEUE_WEIGHTS]
-    weights = np.array([[Objective.of(wish).weights] for wish in wishes])
+    objectives = [{"completion_us": 1 - each, "queue_delay_us": each} for each in _QUEUE_WEIGHTS]
+    weights = np.array([[Objective.of(each).weights] for each in objectives])
     quick, _, deep = quick_starts(space.scenarios[0])
     steps = max(int(runs / len(weights) / GRADIENT_RUNS), 1)
     descent = Descent(evaluator, space, [deep, deep, quick, quick], steps)

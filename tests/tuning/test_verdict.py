@@ -5,8 +5,8 @@ import pytest
 from tuning_support import incast
 
 from difffabric import InputError, Scenario, Setting, Traffic, simulate, sweep, tune
+from difffabric.control.dcqcn.sampled import Sampled
 from difffabric.diagnosis.jobs import job_table, times_us
-from difffabric.engine.state import LAWS
 from difffabric.fabric import gpu_cluster
 from difffabric.traffic import TrainingJob
 from difffabric.tuning import Condition
@@ -118,7 +118,7 @@ def test_a_sweep_has_each_jobs_time():
 def test_in_a_half_done_rollout_each_sender_runs_its_own_setting():
     """Changed senders never slow down, so they finish first. The ends are the plain settings."""
     scenario, deaf = incast(4e6), TODAY.replace(min_rate_mbps=100_000)
-    law = rollout.HalfDone(LAWS["sampled"], TODAY, turns := rollout.turns(scenario.fabric))
+    law = rollout.HalfDone(Sampled(), TODAY, turns := rollout.turns(scenario.fabric))
 
     def finish_us(share):
         setting = Setting.from_dict(deaf.to_dict() | {"rolled_out": share}, law.knobs)
