@@ -8,6 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
+from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from difffabric.batch.grouping import run_in_groups
@@ -96,11 +97,13 @@ def simulate(
 
 
 def setting_of(scenario: Scenario, given: Given | None, knobs: Iterable[Knob] = ()) -> Setting:
-    """`knobs` are a rate law's own, which a dict may name too."""
+    """`knobs` are a rate law's own, which a dict may name too. Tracers go unchecked."""
     if isinstance(given, str):
         return Setting.preset(given, scenario)
     if isinstance(given, Mapping):
-        return scenario.setting.overlaid(given, scenario, knobs)
+        traced = {name: value for name, value in given.items() if isinstance(value, Tracer)}
+        known = {name: value for name, value in given.items() if name not in traced}
+        return scenario.setting.overlaid(known, scenario, knobs).replace(**traced)
     if not isinstance(given, Setting | None):
         raise InputError(f"give a Setting, a preset's name or a dict of knobs, not {given!r}")
     return scenario.setting if given is None else given

@@ -1,5 +1,6 @@
 """The manual's three paths run from their first line to their last, in a copy of their folder."""
 
+import json
 import os
 import re
 import shutil
@@ -31,7 +32,9 @@ def test_an_operator_gets_a_diagnosis_and_plans_in_their_own_names(tmp_path):
     follow("operator", "sh", ["bash", "-e"], tmp_path)
     findings = (tmp_path / "today" / "findings.csv").read_text()
     assert re.search(r"incast,leaf2\S*gpu8", findings)
-    assert "mlxconfig -y -d mlx5_0 set" in (tmp_path / "plan-nics" / "plan.txt").read_text()
+    assert not json.loads((tmp_path / "tuned" / "summary.json").read_text())["keep"]
+    for script in ("mlxconfig.sh", "way-back-mlxconfig.sh"):
+        assert "mlxconfig -y -d mlx5_0 set" in (tmp_path / "plan-nics" / script).read_text()
     assert "leaf1" in (tmp_path / "plan-leaf1" / "plan.txt").read_text()
 
 
@@ -45,4 +48,4 @@ def test_a_researcher_descends_on_a_law_and_sets_it_beside_four(tmp_path):
 def test_a_policy_for_ones_own_model_is_stored_and_reaches_the_target_on_ray(tmp_path):
     printed = follow("training", "python", [sys.executable], tmp_path)
     assert (tmp_path / "policy" / "policy.safetensors").exists()
-    assert "nobody_held_ms" in printed or "released_sender" in printed
+    assert "released_nobody" in printed

@@ -57,13 +57,19 @@ def overlaid(scenario: Scenario, source: PathLike, reading: Reading) -> Scenario
     with at(source):
         setting = scenario.setting.overlaid(reading.values, scenario)
         nic, fabric, device = scenario.nic, scenario.fabric, reading.device
+        earlier = [each for each in scenario.sources if not _is_dump_in(each, source)]
         return scenario.replace(
             setting=setting,
             nic=nic.replace(**device.cnp_gap()) if isinstance(device, Dump) else nic,
             fabric=_with_pfc(fabric, device) if isinstance(device, Switch) else fabric,
             cautions=scenario.cautions + reading.cautions,
-            sources=(*scenario.sources, device or reading.values),
+            sources=(*earlier, device or reading.values),
         )
+
+
+def _is_dump_in(known: object, file: PathLike) -> bool:
+    """A file that the scenario names and `--current` names again is one device, with one plan."""
+    return isinstance(known, Dump | Switch) and Path(known.source).resolve() == Path(file).resolve()
 
 
 def _with_pfc(fabric: Fabric, switch: Switch) -> Fabric:

@@ -378,3 +378,10 @@ def test_mlxconfigs_json_is_read(tmp_path):
     scenario = running(tmp_path, json.dumps({"Device #1": {"tlv_configuration": rows}}))
     assert (scenario.setting.ai_mbps, scenario.setting.clamp_target) == (40, 1)
     assert (scenario.nic.cnp_gap, scenario.cautions) == ("port", ())
+
+
+def test_a_dump_that_is_given_twice_is_one_device(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "leaf0.json").write_text(json.dumps(SONIC))
+    scenario = Scenario(leaf_spine(2, 2, spines=1, uplink_gbps=400), Traffic.of([0], [2], 1e6))
+    assert len(adopt(scenario, [tmp_path / "leaf0.json", "leaf0.json"]).sources) == 1
