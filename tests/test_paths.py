@@ -42,7 +42,7 @@ def test_a_researcher_descends_on_a_law_and_sets_it_beside_four(tmp_path):
     printed = follow("rate-law", "python", [sys.executable], tmp_path)
     costs = dict(re.findall(r"^(\w+) Result\(.*cost_us=([\d.]+)", printed, re.MULTILINE))
     assert list(costs) == ["aimd", "dcqcn", "dctcp", "timely", "hpcc"]
-    assert float(costs["aimd"]) < float(costs["dcqcn"])
+    assert float(costs["aimd"]) < 0.7 * float(re.search(r"cost_us=([\d.]+)", printed)[1])
 
 
 def test_a_policy_for_ones_own_model_is_stored_and_reaches_the_target_on_ray(tmp_path):
