@@ -145,3 +145,11 @@ def test_cabling_and_traffic_need_no_scenario(tmp_path):
     messages = saved(tmp_path, "src,dst,bytes\n0,3,5\n", "m.csv")
     scenario = difffabric.load(saved(tmp_path, CABLES), traffic=messages)
     assert (scenario.fabric.node_names[:4], scenario.nic.name) == (HOSTS, "connectx")
+
+
+def test_a_server_of_several_nics_is_refused_as_a_receiver_with_the_name_to_use(tmp_path):
+    fabric = '[fabric]\nkind = "gpu-cluster"\nservers = 2\n'
+    incast = '[[traffic]]\nkind = "incast"\nreceiver = "server1"\nsize = "1 MB"\n'
+    (tmp_path / "s.toml").write_text(fabric + incast)
+    with pytest.raises(InputError, match='one host, not 8: name one, as "host8"'):
+        load(tmp_path / "s.toml")

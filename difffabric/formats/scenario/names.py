@@ -58,8 +58,12 @@ def with_ids(section: Section, fabric: Fabric) -> Section:
     values = dict(section.values)
     for key in (key for key in _NODE_KEYS if key in values):
         with section.at(key):
+            is_name = isinstance(values[key], str)
             ids = values[key] = _ids(values[key], fabric)
-            if key == "receiver" and isinstance(ids, list) and len(ids) == 1:
+            if key == "receiver" and isinstance(ids, list):
+                if len(ids) != 1:
+                    example = f': name one, as "{fabric.node_names[ids[0]]}"' if is_name else ""
+                    raise InputError(f"the receiver is one host, not {len(ids)}{example}")
                 values[key] = ids[0]
     return replace(section, values=values)
 

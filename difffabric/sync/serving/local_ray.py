@@ -1,6 +1,7 @@
 """Joining a Ray cluster, or starting one that no other machine can reach."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -52,7 +53,9 @@ def _start_on_loopback(ray: Any) -> None:
         patch.dict(os.environ, _ENVIRONMENT),
         patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         patch("ray._private.node.Node.start_api_server"),
+        warnings.catch_warnings(),
     ):
+        warnings.filterwarnings("ignore", r"os\.fork\(\) was called")  # each child execs at once
         ray.init(
             "local",
             num_cpus=0,  # workers ask for none, and Ray would start an idle process for each
