@@ -64,12 +64,12 @@ def against_packet_level(
         def report(share: float, done: int = done) -> None:
             progress((done + share) / len(pairs))
 
-        table = run_concurrently(case, laws[mode], report)
+        table = beside_the_truth(case, laws[mode], report)
         tables.append(table.assign(mode=mode, case=case.name)[["mode", "case", *table]])
     return scored(pd.concat(tables, ignore_index=True))
 
 
-def run_concurrently(
+def beside_the_truth(
     case: Case, law: RateLaw, progress: Callable[[float], None] | None = None
 ) -> pd.DataFrame:
     """A row for each setting, with the errors of its messages' times as an array."""

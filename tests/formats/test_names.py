@@ -152,4 +152,4 @@ def test_a_server_of_several_nics_is_refused_as_a_receiver_with_the_name_to_use(
     incast = '[[traffic]]\nkind = "incast"\nreceiver = "server1"\nsize = "1 MB"\n'
     (tmp_path / "s.toml").write_text(fabric + incast)
     with pytest.raises(InputError, match='one host, not 8: name one, as "host8"'):
-        load(tmp_path / "s.toml")
+        difffabric.load(tmp_path / "s.toml")
