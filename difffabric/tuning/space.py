@@ -125,6 +125,11 @@ class Space:
         """The free knobs in which the setting differs from the current one."""
         current = self.scenarios[0].setting
         before, after = (self.base.to_dict() | each.to_dict() for each in (current, setting))
+        if current.by != setting.by:  # one threshold may be written in two ways
+            for values, each in ((before, current), (after, setting)):
+                values |= {
+                    k: v.tolist() for k, v in _at_ports(each, self.scenarios, "port").items()
+                }
         return [name for name in self.names if before[name] != after[name]]
 
     def _values(self, point: Any, xp: Any) -> dict[str, Any]:
@@ -162,16 +167,22 @@ def regroup(setting: Setting, scenarios: Sequence[Scenario], by: By) -> Setting:
     """The setting with its thresholds grouped in another way; a group takes its ports' median."""
     if setting.by == by == "fabric":
         return setting
-    groups, speed = _ports(scenarios, by)
-    index = np.concatenate([each.group_of_ports(setting)[each.fabric.marks] for each in scenarios])
-    scale = speed ** (_stands_as_is(by) - _stands_as_is(setting.by))
-    names, group = np.unique(groups, return_inverse=True)
+    names, group = np.unique(_ports(scenarios, by)[0], return_inverse=True)
     values: dict[str, Any] = {}
-    for name in THRESHOLDS:
-        at_ports = np.atleast_1d(setting[name])[index] * (scale if KNOBS[name].scales else 1)
+    for name, at_ports in _at_ports(setting, scenarios, by).items():
         medians = np.array([np.median(at_ports[group == each]) for each in range(len(names))])
         values[name] = medians.reshape(()) if by == "fabric" else medians
     return replace(setting, **values, by=by, groups=() if by == "fabric" else tuple(names.tolist()))
+
+
+def _at_ports(setting: Setting, scenarios: Sequence[Scenario], by: By) -> dict[str, np.ndarray]:
+    """The thresholds of each port that marks, as a grouping `by` would write them."""
+    index = np.concatenate([each.group_of_ports(setting)[each.fabric.marks] for each in scenarios])
+    scale = _ports(scenarios, "fabric")[1] ** (_stands_as_is(by) - _stands_as_is(setting.by))
+    return {
+        name: np.atleast_1d(setting[name])[index] * (scale if KNOBS[name].scales else 1)
+        for name in THRESHOLDS
+    }
 
 
 def _stands_as_is(by: By) -> int:

@@ -252,3 +252,11 @@ def test_a_condition_binds_once_the_leader_loses_under_it():
     assert scored([50, 120], [70, 60]).binding == [2]
     assert scored([50, 90], [70, 130]).binding == scored([110, 120]).binding == []
     assert np.exp(scored([50, 120]).comparable_change) == pytest.approx([0.5])
+
+
+def test_a_threshold_that_is_only_written_another_way_is_no_change():
+    by_speed = {"kmin_kb": {"100G": 150, "400G": 150}, "kmax_kb": {"100G": 900, "400G": 3600}}
+    fabric = leaf_spine(2, 4, spines=1, uplink_gbps=400)
+    scenario = Scenario(fabric, Traffic.of([0], [4], 1e6), Setting.from_dict(by_speed))
+    answer = Setting.from_dict({"kmin_kb": 150, "kmax_kb": 900})  # four times that at 400G
+    assert Space.of([scenario]).changed(answer) == ["kmin_kb"]
