@@ -27,7 +27,7 @@ def timed(function):
 
 
 def first_and_again(function):
-    first_s, again_s = timed(function), timed(function)
+    first_s, again_s = timed(function), min(timed(function), timed(function))
     return {"compile_s": first_s - again_s, "run_s": again_s}
 
 

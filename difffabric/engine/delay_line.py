@@ -7,11 +7,10 @@ ticks as the one before. So a lag of up to 64 ticks is exact, and a longer one i
 import math
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from difffabric.engine.indexing import take
+from difffabric.engine.adjoint import rings
 from difffabric.pytree import Pytree, static
 
 ROWS = 64  # of a level
@@ -42,16 +41,15 @@ class DelayLine(Pytree):
         values, coarse = self.values, jnp.minimum(1 + (now + 1 & 7), self.levels - 1)
         for level in (0, coarse):
             start = (level * ROWS + (now >> _LEVEL_BITS * level & ROWS - 1)) * len(row)
-            values = jax.lax.dynamic_update_slice(
-                values, row, (start,), allow_negative_indices=False
-            )
+            values = rings.write_row(values, start, row)
         return self.replace(values=values)
 
-    def read(self, now: Int[Array, ""], lag: Array, column: Array) -> Array:
-        """Each column's value `lag` ticks ago."""
+    def read(self, now: Int[Array, ""], lag: Array, column: Array) -> tuple[Self, Array]:
+        """The line, to be used from here on, and each column's value `lag` ticks ago."""
         lag = jnp.minimum(lag, longest_lag(self.levels))
         level = sum(lag > longest_lag(each) for each in range(1, self.levels))
         shift = _LEVEL_BITS * level
         row = (now - lag - (1 << shift >> 1)) >> shift & ROWS - 1
         columns = len(self.values) // (self.levels * ROWS)
-        return take(self.values, (level << _ROW_BITS | row) * columns + column)
+        values, found = rings.read(self.values, (level << _ROW_BITS | row) * columns + column)
+        return self.replace(values=values), found

@@ -44,6 +44,10 @@ def put(ring: Array, index: Array, values: Array) -> Array:
     return ring.at[index.ravel()].set(values.ravel(), unique_indices=True, **_IN_BOUNDS)
 
 
+def add_at(sums: Array, index: Array, values: Array) -> Array:
+    return sums.at[index.ravel()].add(values.ravel(), **_IN_BOUNDS)
+
+
 def where_in(chosen: Array, index: Array) -> Array:
     """The index where chosen, and elsewhere one that a scatter drops."""
     return jnp.where(chosen, index, jnp.iinfo(jnp.int32).max)
@@ -51,8 +55,7 @@ def where_in(chosen: Array, index: Array) -> Array:
 
 def segment_sum(index: Array, values: Array, size: int) -> Array:
     """The sum of the values at each index."""
-    values = jnp.broadcast_to(values, index.shape).ravel()
-    return jnp.zeros(size, values.dtype).at[index.ravel()].add(values, **_IN_BOUNDS)
+    return add_at(jnp.zeros(size, values.dtype), index, jnp.broadcast_to(values, index.shape))
 
 
 class Table(Pytree):

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Self
 
 import jax.numpy as jnp
 
-from difffabric.engine.compiling import only_if
 from difffabric.engine.indexing import segment_sum
 from difffabric.engine.network import Network, PerConnection, PerPort
-from difffabric.engine.stages.marking import EVERY, trace_back
+from difffabric.engine.stages.marking import EVERY, History, read_if, trace_back
 from difffabric.engine.stages.messages import Stage
 from difffabric.pytree import Pytree
 
@@ -33,12 +32,13 @@ class Acks(Pytree):
 def update_acks(network: Network, state: State) -> State:
     """From what the last step delivered, and how long its bytes had waited."""
 
-    def anew() -> Acks:
-        ports, history = state.paths.ack, state.history
+    def anew() -> tuple[History, Acks]:
+        ports, now_us = state.paths.ack, jnp.zeros_like(state.delivered)
         load = segment_sum(ports, state.delivered, network.ports) * network.ack_cost
-        now_us = jnp.zeros_like(state.delivered)
-        return Acks(load, trace_back(network, history, ports, now_us)[0])
+        history, (wait_us, *_) = trace_back(network, state.history, ports, now_us)
+        return history, Acks(load, wait_us)
 
     awaited = (state.messages.stage == Stage.ACK_QUEUED).any()
     due = (state.steps % EVERY == 0) | (state.calm_us > 0) | awaited
-    return state.replace(acks=only_if(due, anew, state.acks))
+    history, acks = read_if(due, anew, state, state.acks)
+    return state.replace(history=history, acks=acks)

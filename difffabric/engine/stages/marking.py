@@ -6,16 +6,17 @@ what was delivered, and how ports were marking, that long ago.
 
 from __future__ import annotations
 
-from functools import reduce
-from itertools import accumulate
+from collections.abc import Callable
+from functools import partial, reduce
 from operator import mul
 from typing import TYPE_CHECKING, Self
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from difffabric.control.setting import Setting
-from difffabric.engine.compiling import only_if
+from difffabric.engine.compiling import Tree, only_if
 from difffabric.engine.delay_line import DelayLine
 from difffabric.engine.indexing import fusion_barrier
 from difffabric.engine.network import Network, PerConnection, PerPort
@@ -146,21 +147,21 @@ def delay_feedback(network: Network, state: State) -> tuple[State, DelayedFeedba
     return_us += network.cnp_delay_us
     each = jnp.arange(len(return_us))
 
-    def anew() -> Waits:
-        sent_us, *left_us = trace_back(network, history, ports, return_us)
-        burst_bytes = history.burst_bytes.read(history.now, _in_ticks(network, sent_us), each)
-        return Waits(
+    def anew() -> tuple[History, Waits]:
+        read, (sent_us, *left_us) = trace_back(network, history, ports, return_us)
+        line, burst_bytes = read.burst_bytes.read(read.now, _in_ticks(network, sent_us), each)
+        return read.replace(burst_bytes=line), Waits(
             total_us=sent_us - return_us,
             mark_lag=_in_ticks(network, jnp.stack(left_us)),
             burst_packets=jnp.maximum(burst_bytes / network.packet_bytes, 1),
         )
 
     due = (state.steps % EVERY == 0) | (state.calm_us > 0)
-    waits = anew() if state.law.fresh_rtt else only_if(due, anew, history.waits)
-    marks = history.marking.read(history.now, waits.mark_lag, ports)
+    history, waits = anew() if state.law.fresh_rtt else read_if(due, anew, state, history.waits)
+    marking, marks = history.marking.read(history.now, waits.mark_lag, ports)
     # Feedback that is held up stops, and then comes in a burst; it is never heard twice.
     lag = fusion_barrier(jnp.minimum(_in_ticks(network, return_us), history.lag + 1))
-    acknowledged = history.delivered.read(history.now, lag, each)
+    delivered, acknowledged = history.delivered.read(history.now, lag, each)
     is_own = lag <= history.now - history.opened  # and not an earlier queue pair's
     feedback = DelayedFeedback(
         acknowledged=fusion_barrier(is_own * acknowledged * (1 + history.lag - lag)),
@@ -168,21 +169,32 @@ def delay_feedback(network: Network, state: State) -> tuple[State, DelayedFeedba
         rtt_us=ack_us + waits.total_us,
         burst_packets=waits.burst_packets,
     )
-    return state.replace(history=history.replace(lag=lag, waits=waits)), feedback
+    history = history.replace(marking=marking, delivered=delivered, lag=lag, waits=waits)
+    return state.replace(history=history), feedback
+
+
+def read_if(
+    due: Array, anew: Callable[[], tuple[History, Tree]], state: State, otherwise: Tree
+) -> tuple[History, Tree]:
+    """`only_if`, for what is read from the history. A gradient through a branch would copy it."""
+    if not state.differentiable:
+        return state.history, only_if(due, lambda: anew()[1], otherwise)
+    history, found = anew()
+    return history, jax.tree.map(partial(jnp.where, due), found, otherwise)
 
 
 def trace_back(
     network: Network, history: History, ports: Int[Array, "hop connection"], ago_us: PerConnection
-) -> list[PerConnection]:
+) -> tuple[History, list[PerConnection]]:
     """For a byte that left the last port `ago_us` ago: how long ago it began, and left each port.
 
     It waited in each queue as long as bytes did then, which is less than now where queues grow.
     """
-
-    def earlier(ago_us: PerConnection, port: Int[Array, " connection"]) -> PerConnection:
-        return ago_us + history.age_us.read(history.now, _in_ticks(network, ago_us), port)
-
-    return list(accumulate(list(ports)[::-1], earlier, initial=ago_us))[::-1]
+    line, times_us = history.age_us, [ago_us]
+    for port in list(ports)[::-1]:
+        line, waited_us = line.read(history.now, _in_ticks(network, times_us[0]), port)
+        times_us.insert(0, times_us[0] + waited_us)
+    return history.replace(age_us=line), times_us
 
 
 def _in_ticks(network: Network, delay_us: Array) -> Array:

@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from difffabric.engine.adjoint import rings
 from difffabric.engine.indexing import fusion_barrier, put, segment_sum, take
 from difffabric.engine.network import UNLIMITED, Network, PerConnection, PerPort, Scalar
 from difffabric.engine.routing.passage import Passage
@@ -222,9 +223,9 @@ def _serve_ports(
     dt: Scalar,
 ) -> tuple[PortQueues, _PageMoves]:
     written, read = _cells(queues.last), _cells(queues.first)
-    ring = put(queues.ring, written, queues.tail)
+    ring, page = rings.read(rings.write(queues.ring, written, queues.tail), read)
     ring_tick = put(queues.ring_tick, written, jnp.full_like(written, tick))
-    page, page_tick = take(ring, read), take(ring_tick, read)
+    page_tick = take(ring_tick, read)
 
     head_ends, next_is_tail = service >= queues.head, queues.first == queues.last
     of_head = _fraction(service, queues.head)
@@ -263,9 +264,11 @@ def _serve_connections(
     places, served, mask = take(moves.places, ports), take(moves.served, ports), 2**_PLACE_BITS - 1
     written, read = places & mask, places >> _PLACE_BITS & mask
     takes_tail, closes = places >> 2 * _PLACE_BITS > 0, written != _NO_PAGE
-    ring = put(backlog.ring, _cells(written), backlog.tail)
+    ring, stored = rings.read(
+        rings.write(backlog.ring, _cells(written), backlog.tail), _cells(read)
+    )
     takes_page = (read == backlog.first) & (read != _NO_PAGE)
-    closed_page = jnp.where(takes_page, take(ring, _cells(read)), 0)
+    closed_page = jnp.where(takes_page, stored, 0)
     page = jnp.where(takes_tail, backlog.tail, closed_page)
 
     first = jnp.where(read == backlog.last, _NO_PAGE, _following(read))

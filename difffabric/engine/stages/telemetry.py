@@ -54,6 +54,5 @@ def read_stamps(state: State) -> Hops | None:
         return None
     now, ports = state.history.now, state.paths.hops[1:]
     lag = jnp.maximum(state.history.waits.mark_lag - 1, 0)
-    return Hops(
-        state.stamps.load.read(now, lag, ports), state.stamps.queue_us.read(now, lag, ports)
-    )
+    lines = state.stamps.load, state.stamps.queue_us
+    return Hops(*(line.read(now, lag, ports)[1] for line in lines))
