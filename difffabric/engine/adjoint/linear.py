@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
-Map = Callable[[list[Array], list[Array]], list[Array]]  # of constants, and of a vector's parts
+Map = Callable[[Any, list[Array]], list[Array]]  # of constants, and of a vector's parts
 
 
 class _Maps(NamedTuple):
