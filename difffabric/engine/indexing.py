@@ -6,17 +6,16 @@ finished first. Rings are flat, since an index of several parts costs ten times 
 """
 
 import math
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from difffabric.engine.compiling import on_cpu
+from difffabric.engine.compiling import Tree, on_cpu
 from difffabric.pytree import Pytree, static
 
-Tree = TypeVar("Tree")
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 

@@ -67,8 +67,13 @@ def build(scenario: Scenario, *, pool_scale: int = 1, skip: Skip = "quiet") -> M
     if skip not in get_args(Skip):
         raise unknown("thing to skip", skip, get_args(Skip))
     key = pool_scale, skip, jax.config.read("jax_enable_x64")
-    if key not in (models := _built.setdefault(scenario, {})):
-        models[key] = build_anew(scenario, pool_scale, skip=skip)
+    if key in (models := _built.setdefault(scenario, {})):
+        return models[key]
+    if skip == "idle":
+        models[key] = build_anew(scenario, pool_scale)
+    else:  # the same arrays
+        model = build(scenario, pool_scale=pool_scale, skip="idle")
+        models[key] = model._replace(skipping=Skipping(quiet_time=skip == "quiet"))
     return models[key]
 
 
@@ -176,9 +181,7 @@ def _lasting(scenario: Scenario) -> np.ndarray:
     )
 
 
-def build_anew(
-    scenario: Scenario, pool_scale: int = 1, pooled: bool = True, skip: Skip = "quiet"
-) -> Model:
+def build_anew(scenario: Scenario, pool_scale: int = 1, pooled: bool = True) -> Model:
     """Unless `pooled`, each lone message has a connection to itself, and none can be crowded."""
     fabric, traffic, routes = scenario.fabric, scenario.traffic, route(scenario)
     columns = pd.DataFrame(np.column_stack([traffic.queue_pair, routes.data, routes.ack]))
@@ -205,8 +208,8 @@ def build_anew(
         limit_us = (traffic.earliest_start_us(slow_us) + slow_us).max() + _PATIENCE * busiest_us
         limit_us += _LEAST_LIMIT_US + max((change.at_us for change in fabric.schedule), default=0)
     schedule = Schedule.of(traffic, queue_pair, times, step_us, pool_scale, pooled)
-    skipping = Skipping(quiet_time=skip != "nothing")
-    if skip == "idle" and forwarding is None and on_cpu():
+    skipping = Skipping()
+    if forwarding is None and on_cpu():
         skipping = Skipping.of_idle(traffic, schedule, routes, times.alone_us, network.ports)
     return Model(
         network=network,

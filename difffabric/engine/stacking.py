@@ -11,7 +11,7 @@ from difffabric.engine.graph.schedule import Schedule
 from difffabric.engine.model import Model, build
 from difffabric.engine.network import Network
 from difffabric.engine.results import Result
-from difffabric.engine.skipping.sizes import Skipping
+from difffabric.engine.skipping.sizes import Skipping, rounded_up
 from difffabric.errors import InputError
 from difffabric.fabric.routing import NO_PORT
 from difffabric.scenario import Scenario
@@ -101,8 +101,7 @@ def trimmed(result: Result, model: Model) -> Result:
 
 def _usual(size: int) -> int:
     """32, 48, 64, 96, 128 and so on."""
-    unit = 2 ** (max(size - 1, _LEAST_PADDED).bit_length() - 2)
-    return max(-(-size // unit) * unit, _LEAST_PADDED)
+    return rounded_up(size, _LEAST_PADDED, sizes=2)
 
 
 def _largest(*leaves: Any) -> jax.ShapeDtypeStruct:

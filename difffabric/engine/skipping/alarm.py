@@ -2,11 +2,11 @@
 
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from difffabric.engine.clock import Time
+from difffabric.engine.compiling import only_if
 from difffabric.engine.graph.dispatch import Graph, post_ready
 from difffabric.engine.indexing import take
 from difffabric.engine.network import Network
@@ -39,6 +39,6 @@ class Alarm(Pytree):
             feeding = ended & take(self.watched, gates)
             return (feeding & (take(progress.missing, gates) <= feeding.sum())).any()
 
-        opens = jax.lax.cond(ended.any(), may_open, lambda: jnp.zeros((), bool))
+        opens = only_if(ended.any(), may_open, jnp.zeros((), bool))
         is_due = self.due - run.state.now <= network.step_us
         return (opens | is_due) & (run.state.steps > self.set_at)

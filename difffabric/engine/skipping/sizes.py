@@ -46,7 +46,7 @@ class Skipping(Pytree):
             return cls()
         own_ports = (np.hstack(routes)[first] != NO_PORT).sum(axis=1)
         hosts = np.union1d(traffic.src[first], traffic.dst[first])
-        in_use = _rounded_up(2 * len(hosts) + (own_ports - _EDGE_PORTS).clip(0).sum() + 1)
+        in_use = rounded_up(2 * len(hosts) + (own_ports - _EDGE_PORTS).clip(0).sum() + 1)
         skipping = cls(in_use=Slots(len(first), in_use) if _saves(in_use, ports) else None)
         if not (schedule.sequenced and _saves(_LEAST_SLOTS, len(first))):
             return skipping
@@ -54,7 +54,7 @@ class Skipping(Pytree):
         busy, busy_ports = _busy_at_starts(traffic, schedule, alone_us, weights)
         connections = _cheapest(_MARGIN * busy, len(first))
         usual = Slots(
-            connections, min(_rounded_up(busy_ports[_MARGIN * busy <= connections].max()), ports)
+            connections, min(rounded_up(busy_ports[_MARGIN * busy <= connections].max()), ports)
         )
         return skipping.replace(usual=usual) if _saves(connections, len(first)) else skipping
 
@@ -77,7 +77,7 @@ def _busy_at_starts(
 
 def _cheapest(needed: np.ndarray, every: int) -> int:
     """The count of slots that makes steps cheapest. A step that needs more costs `every`."""
-    counts = {_rounded_up(each) for each in np.unique(needed)}
+    counts = {rounded_up(each) for each in np.unique(needed)}
     return min(counts, key=lambda count: np.where(needed <= count, count, every).mean())
 
 
@@ -85,8 +85,8 @@ def _saves(slots: int, every: int) -> bool:
     return slots <= min(0.6 * every, every - _LEAST_SAVED)
 
 
-def _rounded_up(count: float) -> int:
-    """To a quarter of a power of two, so that similar scenarios share a program."""
-    count = max(count, _LEAST_SLOTS)
-    unit = 2 ** (math.floor(math.log2(count)) - 2)
+def rounded_up(count: float, least: int = _LEAST_SLOTS, sizes: int = 4) -> int:
+    """To one of so many `sizes` in each doubling, so that similar scenarios share a program."""
+    count = max(count, least)
+    unit = 2 ** math.floor(math.log2(count)) // sizes
     return unit * math.ceil(count / unit)
