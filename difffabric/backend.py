@@ -1,5 +1,6 @@
 """JAX's compilation cache and XLA's flags. The command sets them; the library only when asked."""
 
+import gc
 import glob
 import os
 import re
@@ -9,6 +10,7 @@ from pathlib import Path
 
 MAX_CACHE_BYTES = 2**30
 _WORTH_KEEPING_S = 0.3  # of compiling
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # tracing makes millions, and at 700 takes a fifth longer
 # With both, JAX 0.10, the last for Python 3.11, compiles a loop to one kernel as later ones do.
 ONE_KERNEL = {
     "--xla_cpu_use_fusion_emitters": "false",
@@ -39,6 +41,7 @@ def prepare() -> None:
     """Sets JAX's variables before it is imported. Those that the user has set stand."""
     if "jax" in sys.modules:
         return
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         with suppress(OSError, RuntimeError):  # no home, or none to write in: run uncached
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(_cache_folder())

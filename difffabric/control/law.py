@@ -59,7 +59,9 @@ class RateLaw(ABC):
     A `smooth` law is differentiable, and by default runs on a differentiable fabric. `knobs` are
     its own, beyond DCQCN's: they live in a `Setting`, and are tuned like the others. A law with
     `telemetry` is shown each hop's load and queue. One with `fresh_rtt` has its round-trip time
-    worked out in every step, and not in every fourth. Both make a step dearer.
+    worked out in every step, and not in every fourth. Both make a step dearer. A law is
+    `independent` if no connection's rate depends on the others' states, so that idle ones may be
+    added to make a scenario one of the usual sizes.
 
     A law is a pytree. Attributes that hold arrays, such as a Flax module, are traced and have a
     gradient. The others are part of the program, so that a law with other values compiles anew.
@@ -69,6 +71,7 @@ class RateLaw(ABC):
     knobs: ClassVar[tuple[Knob, ...]] = ()
     telemetry: ClassVar[bool] = False
     fresh_rtt: ClassVar[bool] = False
+    independent: ClassVar[bool] = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -132,6 +135,11 @@ class RateLaw(ABC):
         vars(law).update(jax.tree.unflatten(structure, values), **{_TRACED: traced})
         vars(law).update(zip(traced, arrays, strict=True))
         return law
+
+
+def stalled_mbps(state: Any) -> PerConnection | float:
+    """A law's state may have this field: a rate that holds, where above 0, in place of its own."""
+    return getattr(state, "stalled_mbps", 0.0)
 
 
 def _has_array(value: Any) -> bool:

@@ -37,3 +37,7 @@ def law_of(mode: str | RateLaw, setting: Setting | None = None) -> RateLaw:
 
 def is_built_in(law: RateLaw) -> bool:
     return type(law) in _MODES
+
+
+def is_independent(law: RateLaw) -> bool:
+    return law.independent or is_built_in(law)

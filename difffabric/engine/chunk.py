@@ -1,6 +1,5 @@
 """A chunk of steps, each after the messages that are due, and then a look at whether to stop."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -25,9 +24,7 @@ CHUNK = 32  # steps between two looks at whether the run has ended
 def run_chunk(given: tuple[Model, Graph], run: Run, alarm: Alarm | None = None) -> Run:
     """`CHUNK` steps, or fewer if the alarm rings."""
     model, graph = given
-    one: Callable[[Run], Run] = partial(_step, model, graph, alarm)
-    if run.state.differentiable:
-        one = jax.checkpoint(one, prevent_cse=False, policy=_is_dear)
+    one = partial(_repeatable_step if run.state.differentiable else _step, model, graph, alarm)
     if alarm:
         last = run.state.steps + CHUNK
         after = jax.lax.while_loop(
@@ -96,3 +93,6 @@ def _step(model: Model, graph: Graph, alarm: Alarm | None, run: Run) -> Run:
     return run._replace(
         state=state, finished=finished, progress=progress, series=series, last_bytes=last
     )
+
+
+_repeatable_step = jax.checkpoint(_step, prevent_cse=False, policy=_is_dear)

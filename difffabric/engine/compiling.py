@@ -14,9 +14,12 @@ from difffabric.backend import lacks_xla_flags
 
 Tree = TypeVar("Tree")
 _OPTIONS: dict[str, dict[str, Any]] = {
-    # By default XLA hands a sum or a maximum of some thousands of numbers to a library. One such
-    # call splits a large fabric's loop into hundreds of kernels, which doubles its time.
-    "cpu": {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"},
+    "cpu": {
+        # By default XLA hands a sum or a maximum of some thousands of numbers to a library. One
+        # such call splits a large fabric's loop into hundreds of kernels, which doubles its time.
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+        "xla_backend_optimization_level": 1,  # higher ones compile longer, and run no faster
+    },
     # Sums by port would otherwise add in any order, and a seed would not give one answer.
     "gpu": {"xla_gpu_exclude_nondeterministic_ops": True},
 }

@@ -15,7 +15,7 @@ from difffabric.pytree import Pytree, static
 
 ROWS = 64  # of a level
 _ROW_BITS, _LEVEL_BITS = 6, 3
-_LEAST_LEVELS, _MOST_LEVELS = 6, 9  # 8 s and an hour, in ticks of 4 us
+_LEAST_LEVELS, _MOST_LEVELS = 4, 9  # 0.13 s and an hour, in ticks of 4 us
 
 
 def levels_for(ticks: float) -> int:

@@ -1,8 +1,8 @@
 """Gathers and scatters, in the forms that XLA compiles to tight loops.
 
-XLA fuses an array's arithmetic into each of its readers. Fused into a gather, a port's arithmetic
-is done again for every connection that crosses it, one number at a time; so a gather's operands are
-finished first. Rings are flat, since an index of several parts costs ten times a plain one.
+Fused into a gather, a port's arithmetic is done again for every connection that crosses it, one
+number at a time; so a gather's operands are finished first. Rings are flat, since an index of
+several parts costs ten times a plain one.
 """
 
 import math
@@ -13,10 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from difffabric.engine.compiling import Tree, on_cpu
+from difffabric.engine.compiling import on_cpu
+from difffabric.fusion import fusion_barrier
 from difffabric.pytree import Pytree, static
 
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+_MOST_DENSE = 2**16  # values times segments
 
 
 def to_device(values: Any) -> Array:
@@ -25,16 +27,10 @@ def to_device(values: Any) -> Array:
         return jax.device_put(np.asarray(values))
 
 
-def fusion_barrier(values: Tree) -> Tree:
-    """The same values, worked out here and not again by each reader. An accelerator would launch
-    a kernel for each, which costs it more than the arithmetic.
-    """
-    return jax.tree.map(jax.lax.optimization_barrier, values) if on_cpu() else values
-
-
 def take(values: Array, index: Array) -> Array:
     """`values[..., index]`, for indices known to lie within bounds."""
-    flat = fusion_barrier(values).at[..., fusion_barrier(index).ravel()].get(**_IN_BOUNDS)
+    places = fusion_barrier(index.astype(jnp.uint32)).ravel()  # XLA then clamps them only above
+    flat = fusion_barrier(values).at[..., places].get(**_IN_BOUNDS)
     return fusion_barrier(flat).reshape(*values.shape[:-1], *index.shape)
 
 
@@ -44,7 +40,9 @@ def put(ring: Array, index: Array, values: Array) -> Array:
 
 
 def add_at(sums: Array, index: Array, values: Array) -> Array:
-    return sums.at[index.ravel()].add(values.ravel(), **_IN_BOUNDS)
+    """The barriers are for the gather that this becomes in a backward pass."""
+    index, values = fusion_barrier((index.ravel(), values.ravel()))
+    return fusion_barrier(sums.at[index].add(values, **_IN_BOUNDS))
 
 
 def where_in(chosen: Array, index: Array) -> Array:
@@ -54,7 +52,29 @@ def where_in(chosen: Array, index: Array) -> Array:
 
 def segment_sum(index: Array, values: Array, size: int) -> Array:
     """The sum of the values at each index."""
-    return add_at(jnp.zeros(size, values.dtype), index, jnp.broadcast_to(values, index.shape))
+    values = jnp.broadcast_to(values, index.shape)
+    if _is_dense(index, size):
+        return _by_segment(index, values, size).sum(axis=0)
+    return add_at(jnp.zeros(size, values.dtype), index, values)
+
+
+def segment_max(index: Array, values: Array, size: int) -> Array:
+    """The largest of the values at each index, or 0 if that is more."""
+    values = jnp.broadcast_to(values, index.shape)
+    if _is_dense(index, size):
+        return _by_segment(index, values, size).max(axis=0, initial=0)
+    return jnp.zeros(size, values.dtype).at[index].max(values)
+
+
+def _is_dense(index: Array, size: int) -> bool:
+    """A GPU's scatter sorts its values, so as to add them in one order, which takes many kernels.
+    A small table of every value by every segment takes one, and is never stored.
+    """
+    return not on_cpu() and index.size * size <= _MOST_DENSE
+
+
+def _by_segment(index: Array, values: Array, size: int) -> Array:
+    return jnp.where(index.reshape(-1, 1) == jnp.arange(size), values.reshape(-1, 1), 0)
 
 
 class Table(Pytree):

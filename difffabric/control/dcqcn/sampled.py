@@ -11,6 +11,7 @@ from difffabric.control.dcqcn.smooth import Smooth
 from difffabric.control.law import Feedback, PerConnection, RateLaw
 from difffabric.control.nic import Behaviours
 from difffabric.control.setting import Setting
+from difffabric.fusion import fusion_barrier
 
 Flags = Bool[Array, " connection"]
 _NUDGE_US = 1e-3  # decides ties between timers, and keeps rounding from hiding a tick
@@ -86,10 +87,11 @@ class Sampled(RateLaw):
         running_us = s.notified * feedback.elapsed_us
         if not p.nic.alpha_per_cnp:
             s = update_alpha(p, s, cnps, running_us)
-        s, cuts = check_cut_timer(p, s, cnps, running_us)
+        s, cuts = fusion_barrier(check_cut_timer(p, s, cnps, running_us))
         # An increase that was due before the cut comes first.
         before_cut_us = feedback.elapsed_us - (cuts > 0) * (s.cut_clock_us + 2 * _NUDGE_US)
-        s = decrease_rate(p, increase_rate(p, s, feedback, before_cut_us), cuts)
+        s = fusion_barrier(increase_rate(p, s, feedback, before_cut_us))
+        s = decrease_rate(p, s, cuts)
         if p.nic.alpha_per_cnp:
             s = update_alpha_2015(p, s, cnps, running_us)
         if not p.nic.connectx:

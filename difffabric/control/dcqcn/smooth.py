@@ -12,6 +12,7 @@ from difffabric.control.dcqcn.parameters import Parameters
 from difffabric.control.law import Feedback, PerConnection, RateLaw
 from difffabric.control.nic import Behaviours
 from difffabric.control.setting import Setting
+from difffabric.fusion import fusion_barrier
 
 PHASES = 4  # of the increase timer
 RIPE = 0.7  # the share of the timer before which it never fires; one value, tried on four cases
@@ -24,8 +25,8 @@ class State(NamedTuple):
     alpha: PerConnection  # given that a CNP has come
     notified: PerConnection  # the chance that one has
     cut_due: PerConnection  # the chance that one comes within a decrease interval
-    phase: Float[Array, "phase connection"]  # the chance that the increase timer is in each phase
-    stage: Float[Array, "phase connection"]  # that chance times the increases since the last cut
+    phase: list[PerConnection]  # the chance that the increase timer is in each phase
+    stage: list[PerConnection]  # that chance times the increases since the last cut
     risen: PerConnection  # the chance that there has been an increase since the last cut
     age_us: PerConnection  # the mean time since the last cut
     recent_cuts: PerConnection  # in about the last `LUCK_US`
@@ -38,7 +39,7 @@ class Smooth(RateLaw):
 
     def init(self, p: Parameters, line_mbps: PerConnection) -> State:
         zero = jnp.zeros_like(line_mbps)
-        phases = jnp.stack([zero] * PHASES)
+        phases = [zero] * PHASES
         alpha = zero + p.first_alpha
         return State(line_mbps, line_mbps, alpha, zero, zero, phases, phases, *[zero] * 4)
 
@@ -51,7 +52,7 @@ class Smooth(RateLaw):
         # A CNP waits half an interval for its cut, on average.
         lag = jnp.minimum(2 * dt / (p.cut_us + dt), 1)
         due = s.cut_due + lag * (cnp_chance(p, feedback, p.cut_us) - s.cut_due)
-        cut = jnp.minimum(due * dt / p.cut_us, 1)
+        due, cut = fusion_barrier((due, jnp.minimum(due * dt / p.cut_us, 1)))
 
         # Cuts slow the timer's phases by just so much that steady cuts give the true rate of
         # increases. Periodic cuts leave fewer long gaps than random ones would.
@@ -59,17 +60,13 @@ class Smooth(RateLaw):
         regular = -jnp.log1p(-0.99 * due) - 0.99 * due
         hazard = due * periods + regular * jnp.maximum(periods - 0.5, 0)
         pace = per_gap(due * periods / PHASES, hazard / PHASES) * PHASES / p.increase_us
-        moves = jnp.minimum(pace * dt, 1)
-        phase, stage = s.phase * (1 - cut), s.stage * (1 - cut)
+        moves = fusion_barrier(jnp.minimum(pace * dt, 1))
         # After a burst of cuts no timer fires early, though some of its phases have run ahead.
         age_us = (s.age_us + dt) * (1 - cut)
         ripe = jnp.clip(((age_us + dt) * (cut / dt + 1 / p.increase_us) - RIPE) / (1 - RIPE), 0, 1)
-        moves *= jnp.where(jnp.arange(PHASES)[:, None] == PHASES - 1, ripe, 1)
-        phase_out, stage_out = moves * phase, moves * stage
-        events, event_stage = phase_out[-1], stage_out[-1]
-        phase += jnp.roll(phase_out, 1, axis=0) - phase_out
-        stage += jnp.roll(stage_out, 1, axis=0) - stage_out
-        is_first = jnp.arange(PHASES)[:, None] == 0
+        phase, events = _advanced(s.phase, cut, moves, ripe)
+        stage, event_stage = _advanced(s.stage, cut, moves, ripe)
+        phase[0], stage[0] = phase[0] + cut, stage[0] + events
         risen = s.risen * (1 - cut)
         risen += events / (1 + event_stage / (events + 1e-12))
 
@@ -85,10 +82,11 @@ class Smooth(RateLaw):
             hyper *= _beyond(byte_stage, p.recovery_steps + 1)
             all_events = events + byte_events
 
+        all_events, rising, hyper = fusion_barrier((all_events, rising, hyper))
         clamped = cut * (p.clamp + (1 - p.clamp) * jnp.minimum(risen, 1))
         target_mbps = s.target_mbps + clamped * (s.rate_mbps - s.target_mbps)
         target_mbps += all_events * ((rising - hyper) * p.ai_mbps + hyper * p.hai_mbps)
-        target_mbps = jnp.minimum(target_mbps, feedback.line_mbps)
+        target_mbps = fusion_barrier(jnp.minimum(target_mbps, feedback.line_mbps))
         taken = due * jnp.minimum(alpha * p.cut_gain, 1 - p.least_kept)
         rate_mbps = s.rate_mbps * jnp.exp(dt / p.cut_us * jnp.log1p(-taken))
         # Increases act on the logarithm too: a few great leaps would lift a plain mean far above
@@ -104,8 +102,8 @@ class Smooth(RateLaw):
             alpha=alpha,
             notified=s.notified + first,
             cut_due=due,
-            phase=phase + is_first * cut,
-            stage=stage + is_first * events,
+            phase=phase,
+            stage=stage,
             risen=risen,
             age_us=age_us,
             recent_cuts=s.recent_cuts * jnp.exp(-dt / LUCK_US) + cut,
@@ -140,6 +138,15 @@ def luck(cuts: PerConnection) -> PerConnection:
     """
     evenly_spread = (np.arange(len(cuts)) / golden_ratio + 0.5) % 1
     return jnp.exp(ndtri(evenly_spread.clip(0.002, 0.998)) / (2 * jnp.sqrt(cuts + 0.5)))
+
+
+def _advanced(
+    by_phase: list[PerConnection], cut: PerConnection, moves: PerConnection, ripe: PerConnection
+) -> tuple[list[PerConnection], PerConnection]:
+    """Of what no cut took, a share moves on to the next phase. Also: what left the last one."""
+    kept = [each * (1 - cut) for each in by_phase]
+    out = [*(moves * each for each in kept[:-1]), moves * ripe * kept[-1]]
+    return [each + (out[i - 1] - out[i]) for i, each in enumerate(kept)], out[-1]
 
 
 def _beyond(mean_stage: PerConnection, steps: Float[Array, ""]) -> PerConnection:

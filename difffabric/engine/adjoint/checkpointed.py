@@ -8,53 +8,17 @@ both to run again and to differentiate, since compiling takes longer than most g
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
+from difffabric.engine.adjoint.checkpoints import Store
 from difffabric.engine.adjoint.linear import linear
-from difffabric.engine.indexing import fusion_barrier
 
 Body = Callable[[Any, Any], Any]
-_CHEAP_BYTES, _MOST_BYTES = 2**22, 2**29  # of all checkpoints; more than 32 only where cheap
-_UNUSED = -1
-
-
-class _Store(NamedTuple):
-    """Carries, each as one row of each dtype."""
-
-    rows: dict[str, Array]
-    iteration: Int[Array, " checkpoint"]
-
-    @classmethod
-    def for_(cls, carry: Any) -> "_Store":
-        packed = jax.eval_shape(_pack, carry)
-        size = sum(row.size * row.dtype.itemsize for row in packed.values())
-        count = int(np.clip(_CHEAP_BYTES // size, np.clip(_MOST_BYTES // size, 8, 32), 256))
-        rows = {name: jnp.zeros((count, row.size), row.dtype) for name, row in packed.items()}
-        return cls(rows, jnp.full(count, _UNUSED, int))
-
-    def keep(self, iteration: Int[Array, ""], carry: Any) -> "_Store":
-        """Replace the checkpoint whose number is least round for how long ago it was."""
-        kept = self.iteration
-        worth = jnp.where(kept == 0, jnp.inf, (kept & -kept) / jnp.maximum(iteration - kept, 1))
-        worth = jnp.where((kept == _UNUSED) | (kept > iteration), -1, worth)
-        place = jnp.where(kept == iteration, -2, worth).argmin()
-        rows = {
-            name: jax.lax.dynamic_update_index_in_dim(self.rows[name], row, place, 0)
-            for name, row in fusion_barrier(_pack(carry)).items()
-        }
-        return _Store(rows, kept.at[place].set(iteration))
-
-    def nearest(self, iteration: Int[Array, ""], like: Any) -> tuple[Int[Array, ""], Any]:
-        """The latest checkpoint up to this iteration."""
-        place = jnp.where(self.iteration > iteration, _UNUSED, self.iteration).argmax()
-        rows = fusion_barrier({name: rows[place] for name, rows in self.rows.items()})
-        return self.iteration[place], _unpack(rows, like)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -71,11 +35,12 @@ def _derivative(going: Callable[[Any], Array], body: Body, primals: Any, tangent
         for leaf, tangent in zip(_floats(primals), tangents, strict=True)
     ]
 
-    def once_more(loop: tuple[Array, _Store, Any]) -> tuple[Array, _Store, Any]:
+    def once_more(loop: tuple[Array, Store, Any]) -> tuple[Array, Store, Any]:
         done, store, carry = loop
-        return done + 1, store.keep(done, carry), body(primals[0], carry)
+        after = body(primals[0], carry)
+        return done + 1, store.keep(done + 1, after), after
 
-    begun = (jnp.zeros((), int), _Store.for_(primals[1]), primals[1])
+    begun = (jnp.zeros((), int), Store.of(primals[1]), primals[1])
     count, store, ended = jax.lax.while_loop(lambda loop: going(loop[2]), once_more, begun)
     moved = linear(
         partial(_forward, going, body, varies),
@@ -111,20 +76,21 @@ def _backward(body: Body, varies: list[bool], kept: Any, cotangents: list) -> li
         after = body(_filled(given, varied), _filled(carry, floats))
         return _floats(after), after
 
-    def back(loop: tuple[Array, _Store, list, list]) -> tuple[Array, _Store, list, list]:
+    def back(loop: tuple[Array, Store, list, list]) -> tuple[Array, Store, list, list]:
         left, store, of_varied, of_carry = loop
         iteration, carry = store.nearest(left - 1, like)
         _, pull, after = jax.vjp(
             partial(varying, carry=carry), varied, _floats(carry), has_aux=True
         )
 
-        def pulled() -> tuple[list, list]:
+        def pulled() -> tuple[Array, Store, list, list]:
             more, of_before = pull(of_carry)
-            return jax.tree.map(jnp.add, of_varied, more), of_before
+            return iteration, store, jax.tree.map(jnp.add, of_varied, more), of_before
 
-        reached = iteration == left - 1
-        of_varied, of_carry = jax.lax.cond(reached, pulled, lambda: (of_varied, of_carry))
-        return left - reached, store.keep(iteration + 1, after), of_varied, of_carry
+        def kept() -> tuple[Array, Store, list, list]:
+            return left, store.keep(iteration + 1, after), of_varied, of_carry
+
+        return jax.lax.cond(iteration == left - 1, pulled, kept)
 
     of_carry = _spread(cotangents, [leaf is not None for leaf in _floats(like)])
     begun = (count, store, jax.tree.map(jnp.zeros_like, varied), of_carry)
@@ -154,20 +120,3 @@ def _filled(tree: Any, leaves: list) -> Any:
     """The tree with these leaves, but for those that are None."""
     pairs = zip(jax.tree.leaves(tree), leaves, strict=True)
     return _shaped(tree, [old if new is None else new for old, new in pairs])
-
-
-def _pack(tree: Any) -> dict[str, Array]:
-    leaves = jax.tree.leaves(tree)
-    return {
-        name: jnp.concatenate([leaf.ravel() for leaf in leaves if leaf.dtype.name == name])
-        for name in sorted({leaf.dtype.name for leaf in leaves})
-    }
-
-
-def _unpack(rows: dict[str, Array], like: Any) -> Any:
-    leaves, used = [], dict.fromkeys(rows, 0)
-    for leaf in jax.tree.leaves(like):
-        name, start = leaf.dtype.name, used[leaf.dtype.name]
-        used[name] += np.size(leaf)
-        leaves.append(rows[name][start : used[name]].reshape(np.shape(leaf)))
-    return _shaped(like, leaves)

@@ -12,7 +12,8 @@ import jax
 from jaxtyping import Array
 
 from difffabric.engine.adjoint.linear import linear
-from difffabric.engine.indexing import add_at, fusion_barrier, put, take
+from difffabric.engine.indexing import add_at, put, take
+from difffabric.fusion import fusion_barrier
 
 
 @jax.custom_jvp

@@ -3,11 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from difffabric.engine.indexing import fusion_barrier, segment_sum, take
+from difffabric.engine.indexing import segment_sum, take
 from difffabric.engine.network import PerPort
 from difffabric.engine.routing.adaptive import shortest_queue_shares
 from difffabric.engine.routing.trunks import ByHop, PerLane, PerTrunk, Trunks
 from difffabric.fabric.trunks import NONE
+from difffabric.fusion import fusion_barrier
 from difffabric.pytree import Pytree
 
 TRACE_BYTES = 1e-3  # added to each part of a whole, so that nothing at all divides evenly

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool
 
+from difffabric.control.law import stalled_mbps
 from difffabric.engine.clock import Time
 from difffabric.engine.compiling import only_if
 from difffabric.engine.network import Network, PerPort, Scalar
@@ -43,7 +44,7 @@ def is_steady(before: State, after: State) -> Bool[Array, " connection"]:
     sent_rate, rate_mbps = after.senders.rate, after.rates.rate_mbps
     same_pace = jnp.abs(sent_rate - before.senders.rate) <= 1e-4 * sent_rate
     same_rate = jnp.abs(rate_mbps - before.rates.rate_mbps) <= 1e-5 * rate_mbps
-    same_rate &= getattr(after.rates, "stalled_mbps", 0) == getattr(before.rates, "stalled_mbps", 0)
+    same_rate &= stalled_mbps(after.rates) == stalled_mbps(before.rates)
     return same_pace & (same_rate | (sent_rate == 0))
 
 

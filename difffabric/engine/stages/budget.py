@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 import jax.numpy as jnp
 
 from difffabric.engine.compiling import only_if
-from difffabric.engine.indexing import fusion_barrier
+from difffabric.engine.indexing import segment_max
 from difffabric.engine.network import Network, PerPort, Scalar
 from difffabric.engine.stages import pfc
+from difffabric.fusion import fusion_barrier
 from difffabric.pytree import Pytree
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def port_budgets(network: Network, state: State, dt: Scalar) -> Budget:
         """A port cannot spend the first part of a step on a message that starts later in it."""
         hops = state.paths.hops
         used = jnp.where(state.backlog.total_bytes > 0, 1, active_us / dt)
-        used = jnp.zeros(network.hop_count).at[hops].max(jnp.broadcast_to(used, hops.shape))
+        used = segment_max(hops, used, network.hop_count)
         used = network.trunks.max_over_hops(used) if network.trunks else used
         return jnp.where((used > 0) & (state.queues.bytes <= 0), 1 - used, 0)
 

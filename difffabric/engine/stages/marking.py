@@ -18,8 +18,8 @@ from jaxtyping import Array, Int
 from difffabric.control.setting import Setting
 from difffabric.engine.compiling import Tree, only_if
 from difffabric.engine.delay_line import DelayLine
-from difffabric.engine.indexing import fusion_barrier
 from difffabric.engine.network import Network, PerConnection, PerPort
+from difffabric.fusion import fusion_barrier
 from difffabric.pytree import Pytree
 
 if TYPE_CHECKING:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Self
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from difffabric.control.law import stalled_mbps
 from difffabric.engine.compiling import only_if
-from difffabric.engine.indexing import fusion_barrier, segment_sum, take
+from difffabric.engine.indexing import segment_sum, take
 from difffabric.engine.network import (
     MBPS_PER_BYTE_PER_US,
     UNLIMITED,
@@ -17,6 +18,7 @@ from difffabric.engine.network import (
     PerPort,
     Scalar,
 )
+from difffabric.fusion import fusion_barrier
 from difffabric.pytree import Pytree
 
 if TYPE_CHECKING:
@@ -66,8 +68,8 @@ class Sent(Pytree):
 def paced_rate(network: Network, state: State, dt: Scalar) -> PerConnection:
     """The law's rate, less what a window holds back; or the message's fixed rate."""
     paths, queued = state.paths, state.backlog.total_bytes
-    stalled_mbps = getattr(state.rates, "stalled_mbps", 0)
-    rate_mbps = jnp.where(stalled_mbps > 0, stalled_mbps, state.rates.rate_mbps)
+    held_mbps = stalled_mbps(state.rates)
+    rate_mbps = jnp.where(held_mbps > 0, held_mbps, state.rates.rate_mbps)
     share = jnp.minimum(rate_mbps / paths.line_mbps, 1)
     rate = share * paths.line_mbps / MBPS_PER_BYTE_PER_US * (1 + paths.speedup * share)
     rtt_us = paths.rtt_us + state.acks.wait_us + 1e-6  # outside the data's own queues

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, Bool
 
-from difffabric.engine.indexing import fusion_barrier, segment_sum, take
+from difffabric.engine.indexing import segment_sum, take
 from difffabric.engine.network import Network, PerPort, Scalar
 from difffabric.fabric.buffers import RESERVE_BYTES
+from difffabric.fusion import fusion_barrier
 from difffabric.pytree import Pytree
 
 if TYPE_CHECKING:

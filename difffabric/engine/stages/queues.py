@@ -21,10 +21,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from difffabric.engine.adjoint import rings
-from difffabric.engine.indexing import fusion_barrier, put, segment_sum, take
+from difffabric.engine.indexing import put, segment_sum, take
 from difffabric.engine.network import UNLIMITED, Network, PerConnection, PerPort, Scalar
 from difffabric.engine.routing.passage import Passage
 from difffabric.engine.routing.trunks import PerLane, Trunks
+from difffabric.fusion import fusion_barrier
 from difffabric.pytree import Pytree
 
 if TYPE_CHECKING:

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from difffabric.control.law import Feedback, Hops
 from difffabric.engine.adjoint.fading import faded
 from difffabric.engine.compiling import only_if
-from difffabric.engine.indexing import fusion_barrier, segment_sum, take
+from difffabric.engine.indexing import segment_sum, take
 from difffabric.engine.network import MBPS_PER_BYTE_PER_US, Network, PerConnection, Scalar
 from difffabric.engine.stages.telemetry import read_stamps
+from difffabric.fusion import fusion_barrier
 
 if TYPE_CHECKING:
     from difffabric.engine.stages.marking import DelayedFeedback
