@@ -24,7 +24,7 @@ from .engine.step import step as step
 from .errors import InputError as InputError
 from .fabric.topology import Fabric as Fabric
 from .formats.loading import load as load
-from .formats.sync_file import load_job as load_job
+from .formats.sync.job import load_job as load_job
 from .scenario import Scenario as Scenario
 from .simulation import simulate as simulate
 from .sweeps.running import sweep as sweep

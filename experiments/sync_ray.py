@@ -15,7 +15,7 @@ from difffabric.sync.env.cluster import STEPS_DRAWN
 from difffabric.sync.env.episode import TUNING_EPISODES, Entrant, Purpose
 from difffabric.sync.evaluation import search
 from difffabric.sync.evaluation.baselines import catalog
-from difffabric.sync.evaluation.comparison import judge
+from difffabric.sync.evaluation.judging import judge
 from difffabric.sync.serving.ray_server import pool
 
 WORKERS, STRETCH, SEEDS, FORECASTS = 4, 3.0, range(5), 16

@@ -17,7 +17,8 @@ from difffabric.sync.env.episode import TUNING_EPISODES, Entrant, Purpose
 from difffabric.sync.evaluation import search
 from difffabric.sync.evaluation.ablations import ABLATIONS, Ablated
 from difffabric.sync.evaluation.baselines import catalog
-from difffabric.sync.evaluation.comparison import Comparison, judge
+from difffabric.sync.evaluation.comparison import Comparison
+from difffabric.sync.evaluation.judging import judge
 
 SEEDS = (0, 1, 2)  # of training
 CLUSTERS, CLUSTER_SEED = 64, 2020

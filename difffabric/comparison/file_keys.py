@@ -6,7 +6,9 @@ from typing import Any
 
 from difffabric.errors import InputError, unknown
 from difffabric.formats.scenario import fabric, traffic
-from difffabric.formats.scenario.tables import Section, Table, spelling
+from difffabric.formats.scenario.nic import NicNumbers
+from difffabric.formats.scenario.tables import Section, Table
+from difffabric.formats.scenario.values import spelling
 
 _TABLES = ("traffic", "fabric", "nic", "nccl", "run")
 
@@ -27,7 +29,7 @@ def _table_of(top: Section, key: str) -> str:
     usual = {
         "traffic": _keys((*traffic.KINDS.values(), *traffic.FILES.values())),
         "fabric": _keys(fabric.KINDS.values()),
-        "nic": _keys([fabric.NicNumbers]),
+        "nic": _keys([NicNumbers]),
     }
     if not (tables := written or [name for name, keys in usual.items() if key in keys]):
         raise InputError(f"no table is known to have {key}; write it with its table, as nccl.{key}")

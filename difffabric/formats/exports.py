@@ -76,8 +76,13 @@ def _assembled(to: str, plans: Sequence[Plan]) -> Export:
     for stem, plan in zip(stems, plans, strict=True):
         apply, back = _named(stem, plan.apply), _named(f"way-back-{stem}", plan.way_back)
         files, way_back = files | apply, way_back | back
-        steps += ["", comment(plan.subject, "For"), "1. Save what runs today:", *_set_in(plan.save)]
-        steps += [f"2. Apply {list(apply)[-1]}.", "3. Verify:", *_set_in(plan.verify)]
+        steps += [
+            "",
+            comment(plan.subject, "For"),
+            "1. Save what runs today:",
+            *_indented(plan.save),
+        ]
+        steps += [f"2. Apply {list(apply)[-1]}.", "3. Verify:", *_indented(plan.verify)]
         steps.append("   Save again: an export with that file as --current should change nothing.")
         steps.append(
             f"4. To go back, apply {list(back)[-1]}."
@@ -93,5 +98,5 @@ def _named(stem: str, texts: dict[str, str]) -> dict[str, str]:
     return {stem + suffix: text.replace("{json}", f"{stem}.json") for suffix, text in texts.items()}
 
 
-def _set_in(lines: Sequence[str]) -> list[str]:
+def _indented(lines: Sequence[str]) -> list[str]:
     return [f"     {line}" for line in lines]

@@ -10,6 +10,7 @@ from difffabric.files import PathLike
 from difffabric.formats import settings
 from difffabric.formats.detect import Format, detect
 from difffabric.formats.ns3.config import Config
+from difffabric.formats.ns3.flows import origin_s_of
 from difffabric.formats.scenario.fabric import read_fabric_file
 from difffabric.formats.scenario.file import read_scenario
 from difffabric.formats.workloads.traffic_file import read_traffic_file
@@ -94,7 +95,7 @@ def _from_config(config: Config, topology: PathLike | None, traffic: PathLike | 
         warn(caution)
     work = read_traffic_file(traffic or config.file("FLOW_FILE", "--traffic"), fabric)
     name = config.path.resolve().parent.name if config.path.stem == "config" else config.path.stem
-    origin_s = getattr(work.traffic, "origin_s", 0.0)
+    origin_s = origin_s_of(work.traffic)
     limit_us, fabric = config.limit_us(origin_s), config.with_link_down(fabric, origin_s)
     return Scenario(
         fabric, work, setting, config.nic(), name=name, limit_us=limit_us, cautions=config.cautions

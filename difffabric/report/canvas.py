@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.transforms import ScaledTranslation
 
 BEFORE, AFTER, FAINT = "#d95f02", "#1f6fb2", "#b8bec6"
+QUEUED, PAUSED = "#b2182b", "#f2a33c"
 COLOURS = (AFTER, BEFORE, "#1b9e77", "#7570b3", "#e7298a", "#66a61e", "#a6761d", "#666666")
 
 

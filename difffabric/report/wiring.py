@@ -13,7 +13,7 @@ def draw_fabric(
     axes: Axes, fabric: Fabric, values: np.ndarray, colours: Colormap
 ) -> LineCollection:
     """The links with the largest values lie on top."""
-    place, order = _layout(fabric), np.argsort(np.abs(values))
+    place, order = layout(fabric), np.argsort(np.abs(values))
     width = float(np.clip(12 / np.sqrt(len(order)), 0.3, 2))
     links = LineCollection(list(place[fabric.ends[order]]), cmap=colours, linewidths=width)
     links.set_array(values[order])
@@ -27,14 +27,18 @@ def draw_fabric(
     return links
 
 
-def _layout(fabric: Fabric) -> np.ndarray:
-    """A row for each tier, NVSwitches below the hosts; a circle where there is no switch."""
+def layout(fabric: Fabric) -> np.ndarray:
+    """A row for each tier, with hosts under their leaves; with no switch, a circle."""
     if len(fabric.hosts) == fabric.nodes:
         angle = 2 * np.pi * np.arange(fabric.nodes) / fabric.nodes
         return np.column_stack([np.cos(angle), np.sin(angle)])
+    leaf = np.arange(fabric.nodes)
+    cabled = fabric.is_nic & (fabric.kind[fabric.port_peer] == Kind.SWITCH)
+    leaf[fabric.port_node[cabled]] = fabric.port_peer[cabled]
     row = np.where(fabric.kind == Kind.NVSWITCH, -0.5, fabric.tier % fabric.nodes)
     across = np.zeros(fabric.nodes)
     for each in np.unique(row):
-        count = np.count_nonzero(row == each)
-        across[row == each] = (np.arange(count) + 0.5) / count
+        nodes = np.flatnonzero(row == each)
+        by_leaf = nodes[np.argsort(leaf[nodes], kind="stable")]
+        across[by_leaf] = (np.arange(len(nodes)) + 0.5) / len(nodes)
     return np.column_stack([across, row])

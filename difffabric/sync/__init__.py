@@ -11,7 +11,7 @@ from difffabric.sync.env.networks.fabric_network import FabricNetwork
 from difffabric.sync.env.networks.simple import IdealNetwork
 from difffabric.sync.env.protocols import Protocol
 from difffabric.sync.env.task import Task
-from difffabric.sync.evaluation.comparison import compare
+from difffabric.sync.evaluation.running import compare
 from difffabric.sync.learning.actions import Action
 from difffabric.sync.learning.policy import Policy
 from difffabric.sync.learning.rewards import Transition

@@ -15,6 +15,7 @@ from difffabric.control.nic import Nic
 from difffabric.fabric import CapacityChange
 from difffabric.formats.scenario import fabric as scenario_fabric
 from difffabric.formats.scenario import traffic as scenario_traffic
+from difffabric.formats.scenario.nic import NicNumbers
 from difffabric.traffic.collectives import expert_shares
 
 STAR = '[fabric]\nkind = "star"\nhosts = 8\n'
@@ -125,7 +126,7 @@ def test_every_argument_in_python_has_a_key():
     job = {each.name for each in fields(traffic.TrainingJob)}
     assert job <= set(scenario_traffic.KINDS["training"].model_fields)
     nic = {each.name for each in fields(Nic)} - {"name", "connectx", "preset"}
-    assert nic <= set(scenario_fabric.NicNumbers.model_fields)
+    assert nic <= set(NicNumbers.model_fields)
 
 
 def test_tables_run_side_by_side_unless_one_follows_another(read):
@@ -305,7 +306,7 @@ def test_the_manuals_tables_load(read, manual):
 
 def test_the_manual_names_every_kind_and_key(manual):
     kinds = scenario_fabric.KINDS | scenario_traffic.KINDS | scenario_traffic.FILES
-    tables = [*kinds.values(), scenario_fabric.NicNumbers]
+    tables = [*kinds.values(), NicNumbers]
     keys = {field.alias or name for each in tables for name, field in each.model_fields.items()}
     assert [key for key in (*kinds, *keys) if not re.search(rf"[`.]{key}[`\]]", manual)] == []
 

@@ -5,7 +5,7 @@ import pytest
 from sync_support import blobs
 
 from difffabric import InputError, load_job, sync
-from difffabric.formats.sync_data import read_dataset, read_step_times
+from difffabric.formats.sync.data import read_dataset, read_step_times
 
 IMAGES = np.arange(20 * 16, dtype=np.uint8).reshape(20, 4, 4)
 LABELS = np.arange(20, dtype=np.uint8) % 2

@@ -12,7 +12,6 @@ from sync_support import JOB, WORKERS, job_file
 from difffabric import InputError, load_job, sync
 from difffabric.files import write_csv
 from difffabric.sync import Policy, Protocol, Server
-from difffabric.sync.env import episode
 from difffabric.sync.serving.ray_server import pool
 
 PLAIN = {"loss": 1.0, "norm": 1.0, "overlap": 0.0}
@@ -22,7 +21,7 @@ NOTHING = ([], 0, False)
 @pytest.mark.slow
 def test_a_server_answers_as_the_policy_does_in_the_simulation_and_compiles_first(job):
     job, policy = job.at_rate(0.3), Policy.load("general")
-    state, step, log = episode._reset(job, jax.random.key(0)), jax.jit(sync.step), []
+    state, step, log = jax.jit(sync.reset)(job, jax.random.key(0)), jax.jit(sync.step), []
     decide = jax.jit(Policy.__call__)
     for _ in range(20):
         decision = decide(policy, state.ledger)

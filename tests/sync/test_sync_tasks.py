@@ -7,7 +7,8 @@ from flax import linen, nnx
 from sync_support import blobs
 
 from difffabric import InputError, load_job, sync
-from difffabric.sync.env import episode, protocols, sgd
+from difffabric.sync.env import protocols, sgd
+from difffabric.sync.env.timeline import timeline
 
 KEY, RNG = jax.random.key(3), np.random.default_rng(0)
 
@@ -81,7 +82,7 @@ def test_a_files_regression_on_tokens_runs_to_a_target_loss(tmp_path):
     task = 'data = "a.npz"\ntokens = true\nregression = true\nhidden = []\nlearning_rate = 0.02\n'
     (tmp_path / "job.toml").write_text(f"[sync.task]\n{task}target_loss = 0.01\n")
     job = load_job(tmp_path / "job.toml").with_workers(2)
-    steps = episode.timeline(job, protocols.asp, KEY)
+    steps = timeline(job, protocols.asp, KEY)
     assert steps.loss.iloc[-1] <= 0.01 < steps.loss.iloc[-2]
 
 

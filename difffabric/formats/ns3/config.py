@@ -17,6 +17,16 @@ from difffabric.fabric.topology import CapacityChange, Fabric
 from difffabric.files import PathLike
 from difffabric.formats.devices import thresholds
 from difffabric.formats.ns3 import units as ns3_units
+from difffabric.formats.ns3.ecn_maps import MAP_KEYS, map_line, read_map, with_speeds
+from difffabric.formats.ns3.keys import (
+    DEFAULTS,
+    HARMLESS,
+    MODELLED,
+    MODELLED_OF_HPCC,
+    NS3_RDMA,
+    READ,
+    STOP,
+)
 from difffabric.formats.ns3.laws import CC_MODES, KNOB_KEYS
 from difffabric.formats.ns3.units import rate_gbps
 from difffabric.formats.text.rows import Row, read_rows
@@ -25,58 +35,13 @@ from difffabric.units import natural, number, time_us
 
 T = TypeVar("T")
 
-MAP_KEYS = dict(zip(("KMIN_MAP", "KMAX_MAP", "PMAX_MAP"), THRESHOLDS, strict=True))
 
-# What HPCC's simulator takes for a key that a config leaves out.
-_DEFAULTS = {
-    "CC_MODE": "1",
-    "ENABLE_QCN": "1",
-    "ALPHA_RESUME_INTERVAL": "55",
-    "RATE_DECREASE_INTERVAL": "4",
-    "FAST_RECOVERY_TIMES": "5",
-    "MIN_RATE": "100Mb/s",
-    "CLAMP_TARGET_RATE": "0",
-    "HAS_WIN": "1",
-    "GLOBAL_T": "1",
-    "VAR_WIN": "0",
-    "ACK_HIGH_PRIO": "0",
-    "PACKET_PAYLOAD_SIZE": "1000",
-    "BUFFER_SIZE": "16",
-    "ERROR_RATE_PER_LINK": "0",
-    "LINK_DOWN": "0",
-    "DCTCP_RATE_AI": "1000Mb/s",
-    "U_TARGET": "0.95",
-    "MI_THRESH": "5",
-    "FAST_REACT": "1",
-}
-# The only value of each key that is modelled, and what any other asks for.
-_MODELLED = {
-    "RATE_BOUND": (1, "senders that ignore their rate"),
-    "ENABLE_PFC": (1, "a lossy fabric"),
-    "ENABLE_IRN": (0, "IRN's loss recovery"),
-    "LB_MODE": (0, "load balancing other than ECMP"),
-}
-_MODELLED_OF_HPCC = {
-    "MULTI_RATE": (0, "a rate for each hop"),
-    "SAMPLE_FEEDBACK": (0, "feedback only from hops that queue"),
-}
 _ALGORITHMS = {mode: law.upper() for law, mode in CC_MODES.items()} | {10: "HPCC-PINT"}
 _LINK_DOWN_FROM_S = 2  # ns-3 counts a link's failure from this time
-_STOP = "SIMULATOR_STOP_TIME"
-_READ = {*KNOB_KEYS["dcqcn"], *MAP_KEYS, *_DEFAULTS, *_MODELLED, *_MODELLED_OF_HPCC}
-_READ |= {_STOP, "TOPOLOGY_FILE", "FLOW_FILE"}
-# Keys of ns3-rdma, from which HPCC's simulator grew, that HPCC's dropped.
-_NS3_RDMA = {"KMIN", "KMAX", "PMAX", "CNP_INTERVAL", "BYTE_COUNTER", "APP_START_TIME"}
-_HARMLESS = re.compile(
-    r".*_(OUTPUT|INPUT)_FILE|(.*_)?MON(ITORING)?_.*|(L2|PINT|CONWEAVE|FLOWGEN|DCTCP)_.*|TRACE_FILE"
-    r"|ENABLE_TRACE|USE_DYNAMIC_PFC_THRESHOLD"
-    r"|INT_MULTI|(NIC_TOTAL_)?PAUSE_TIME|DATA_RATE|LINK_DELAY"
-    r"|RANDOM_SEED|LOAD"
-)
 
 
 def is_config(text: str) -> bool:
-    return re.search(rf"^[^\w\n]*+({'|'.join(_READ)})\b", text, re.I | re.M) is not None
+    return re.search(rf"^[^\w\n]*+({'|'.join(READ)})\b", text, re.I | re.M) is not None
 
 
 class Config:
@@ -84,7 +49,7 @@ class Config:
 
     def __init__(self, path: PathLike, as_dcqcn: bool = False) -> None:
         self.path = Path(path)
-        self.rows = {key: Row(0, [value]) for key, value in _DEFAULTS.items()}
+        self.rows = {key: Row(0, [value]) for key, value in DEFAULTS.items()}
         rows = []
         for line, fields in read_rows(path):
             key, *glued = re.split("[=:]", fields[0], maxsplit=1)
@@ -97,7 +62,7 @@ class Config:
         self._refuse_the_unmodelled()
 
     def _refuse_ns3_rdma(self, rows: dict[str, Row]) -> None:
-        theirs = [key for key in rows if key in _NS3_RDMA]
+        theirs = [key for key in rows if key in NS3_RDMA]
         if theirs and not rows.keys() & MAP_KEYS:
             with at(self.path, rows[theirs[0]].line):
                 raise InputError(
@@ -109,13 +74,13 @@ class Config:
 
     def _add(self, key: str, row: Row) -> None:
         place = f"{self.path}, line {row.line}"
-        if key in _READ:
+        if key in READ:
             earlier = self.rows.get(key, Row(0, []))
             if earlier.line and earlier.fields != row.fields:
                 warn(f"{place}: {key} is also on line {earlier.line}; the later one is read")
             self.rows[key] = row
-        elif not _HARMLESS.fullmatch(key):
-            near = get_close_matches(key, _READ, n=1, cutoff=0.75)
+        elif not HARMLESS.fullmatch(key):
+            near = get_close_matches(key, READ, n=1, cutoff=0.75)
             hint = f"; did you mean {near[0]}?" if near else ""
             warn(f"{place}: ignoring the unknown key {key[:60]!r}{hint}")
 
@@ -155,7 +120,7 @@ class Config:
 
     def _refuse_the_unmodelled(self) -> None:
         self.value("ERROR_RATE_PER_LINK", ns3_units.refuse_loss)
-        demands = _MODELLED | (_MODELLED_OF_HPCC if self.law == "hpcc" else {})
+        demands = MODELLED | (MODELLED_OF_HPCC if self.law == "hpcc" else {})
         for key in [key for key in demands if key in self.rows]:
             modelled, asked = demands[key]
             given = self.value(key, lambda text: number(text.partition(" ")[0]))
@@ -190,12 +155,12 @@ class Config:
 
     def limit_us(self, origin_s: float) -> float | None:
         """When the run stops, counted from the first flow's start. Over an hour means never."""
-        if _STOP not in self.rows:
+        if STOP not in self.rows:
             return None
-        limit_us = round(self.value(_STOP, lambda text: time_us(text, "s")) - origin_s * 1e6, 4)
+        limit_us = round(self.value(STOP, lambda text: time_us(text, "s")) - origin_s * 1e6, 4)
         if limit_us <= 0:
-            with at(self.path, self.rows[_STOP].line):
-                raise InputError(f"{_STOP} is not after the first flow's start, at {origin_s:g} s")
+            with at(self.path, self.rows[STOP].line):
+                raise InputError(f"{STOP} is not after the first flow's start, at {origin_s:g} s")
         return limit_us if limit_us <= MAX_TIME_US else None
 
     def with_link_down(self, fabric: Fabric, origin_s: float) -> Fabric:
@@ -262,10 +227,10 @@ class Config:
         self, speeds: list[float], fabric: Fabric, preset: dict[str, Any]
     ) -> dict[float, thresholds.Ecn]:
         maps = {
-            key: self.value(key, _map) if key in self.rows else {fabric.host_gbps: preset[name]}
+            key: self.value(key, read_map) if key in self.rows else {fabric.host_gbps: preset[name]}
             for key, name in MAP_KEYS.items()
         }
-        whole = {key: _extended(key, given, speeds) for key, given in maps.items()}
+        whole = {key: with_speeds(key, given, speeds) for key, given in maps.items()}
         if lacking := [key for key in maps if key in self.rows and whole[key] != maps[key]]:
             absent = sorted({gbps for key in lacking for gbps in speeds if gbps not in maps[key]})
             lines = "".join(f"\n  {map_line(key, whole[key])}" for key in lacking)
@@ -281,25 +246,3 @@ class Config:
 def _flag(text: str) -> bool:
     words = {"true": True, "false": False}
     return words[text.lower()] if text.lower() in words else number(text) != 0
-
-
-def _map(text: str) -> dict[float, float]:
-    count, *pairs = ns3_units.with_units(text.split()) or [""]
-    if not 0 < 2 * natural(count) <= len(pairs):
-        raise InputError(f"it counts {count} speeds, but has {len(pairs) // 2} `rate value` pairs")
-    if len(pairs) > 2 * natural(count):
-        warn(f"an ECN map counts {count} speeds but has more; the rest are left out, as in ns-3")
-    return {rate_gbps(pairs[2 * i]): number(pairs[2 * i + 1]) for i in range(natural(count))}
-
-
-def _extended(key: str, given: dict[float, float], speeds: list[float]) -> dict[float, float]:
-    def guess(gbps: float) -> float:
-        near = min(given, key=lambda each: abs(each - gbps))
-        return given[near] if key == "PMAX_MAP" else round(given[near] * gbps / near)
-
-    return {gbps: guess(gbps) for gbps in speeds} | given
-
-
-def map_line(key: str, by_gbps: dict[float, float]) -> str:
-    pairs = (f"{gbps * 1e9:.0f} {value:.12g}" for gbps, value in sorted(by_gbps.items()))
-    return f"{key} {len(by_gbps)} {' '.join(pairs)}"

@@ -8,7 +8,7 @@ from difffabric.errors import InputError, warn
 from difffabric.fabric.topology import Kind
 from difffabric.formats.devices import thresholds
 from difffabric.formats.devices.grids import on_grid
-from difffabric.formats.ns3.config import MAP_KEYS, map_line
+from difffabric.formats.ns3.ecn_maps import MAP_KEYS, map_line
 from difffabric.formats.ns3.flows import flows_text
 from difffabric.formats.ns3.laws import CC_MODES, KNOB_KEYS, attribute_defaults
 from difffabric.formats.ns3.topology import topology_text

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from difffabric.errors import InputError, at
 from difffabric.fabric.routing import FIRST_SOURCE_PORT, address
 from difffabric.files import PathLike
-from difffabric.formats.ns3.flows import dports
+from difffabric.formats.ns3.flows import dports, origin_s_of
 from difffabric.formats.text.rows import read_rows
 from difffabric.traffic.graph import Traffic
 from difffabric.units import natural
@@ -39,7 +39,7 @@ def fct_text(
     flows = flows[done].sort_values("start", kind="stable")
     sport = (FIRST_SOURCE_PORT + flows.groupby(["src", "dst"]).cumcount()) % 2**16
     flows = flows.assign(sport=sport).sort_values("finish", kind="stable")
-    origin_ns = getattr(traffic, "origin_s", 0.0) * 1e9
+    origin_ns = origin_s_of(traffic) * 1e9
     columns = (
         address(flows["src"].to_numpy()),
         address(flows["dst"].to_numpy()),

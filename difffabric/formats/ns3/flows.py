@@ -77,8 +77,12 @@ def _flow(path: PathLike, row: Row, first: Row) -> tuple[float, ...]:
 
 
 def dports(traffic: Traffic) -> Int[np.ndarray, " message"]:
-    given = getattr(traffic, "dport", None)
+    given = traffic.dport if isinstance(traffic, Flows) else None
     return np.full(len(traffic), DESTINATION_PORT) if given is None else given
+
+
+def origin_s_of(traffic: Traffic) -> float:
+    return traffic.origin_s if isinstance(traffic, Flows) else 0.0
 
 
 def flow_order(traffic: Traffic) -> Int[np.ndarray, " flow"]:

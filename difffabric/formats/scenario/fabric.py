@@ -1,4 +1,4 @@
-"""A scenario's `[fabric]` and `[nic]` tables."""
+"""A scenario's `[fabric]` table."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,7 +8,6 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from difffabric.control.nic import Nic
 from difffabric.errors import InputError
 from difffabric.fabric import builders
 from difffabric.fabric.pfc import Pfc
@@ -17,16 +16,15 @@ from difffabric.files import PathLike, read_text
 from difffabric.formats.cabling import is_cabling, read_cabling
 from difffabric.formats.ns3.topology import read_topology
 from difffabric.formats.scenario.names import with_ids, with_names
-from difffabric.formats.scenario.tables import (
+from difffabric.formats.scenario.tables import Section, Table
+from difffabric.formats.scenario.values import (
     Count,
     Ids,
     Number,
     Ratio,
-    Section,
     Share,
     Size,
     Speed,
-    Table,
     Time,
     Whole,
     spelling,
@@ -149,27 +147,6 @@ class _Change(Table):
         return CapacityChange(self.at_us, tuple(links), self.share)
 
 
-class NicNumbers(Table):
-    profile: str | None = None
-    payload_bytes: Size | None = Field(None, alias="payload")
-    header_bytes: Size | None = Field(None, alias="header")
-    ack_bytes: Size | None = Field(None, alias="ack")
-    cnp_delay_us: Time | None = Field(None, alias="cnp_delay")
-    startup_us: Time | None = Field(None, alias="startup")
-    efficiency: Share | None = None
-    acks_pass_pause: bool | None = None
-    window_per_pair: bool | None = None
-    window_scales: bool | None = None
-    cnp_gap: Annotated[str, BeforeValidator(spelling)] | None = None
-    lasting_queue_pairs: bool | None = None
-    cnps_pass_queues: bool | None = None
-    limits_cnps: bool | None = None
-    cuts_at_once: bool | None = None
-    byte_counter: bool | None = None
-    exact_packet_times: bool | None = None
-    alpha_per_cnp: bool | None = None
-
-
 class _Pfc(Table):
     share: Number | None = None
     threshold_bytes: Size | None = Field(None, alias="threshold")
@@ -190,14 +167,8 @@ KINDS: dict[str, type[_Shape]] = {
     "sites": _Sites,
     "links": _Links,
 }
-BESIDE_TOPOLOGY = (
-    "routing",
-    "buffer",
-    "nic",
-    "change",
-    "pfc",
-    "ecn",
-)  # keys that outlast another shape
+# The keys that still hold when a topology file replaces the shape.
+BESIDE_TOPOLOGY = ("routing", "buffer", "nic", "change", "pfc", "ecn")
 
 
 def read_fabric(top: Section, topology: PathLike | None = None) -> Fabric:
@@ -222,18 +193,6 @@ def read_fabric(top: Section, topology: PathLike | None = None) -> Fabric:
 def read_fabric_file(path: PathLike) -> Fabric:
     """An ns-3 topology, or a cabling table."""
     return read_cabling(path) if is_cabling(read_text(path)) else read_topology(path)
-
-
-def read_nic(top: Section) -> Nic:
-    """The profile that `[fabric]` or `[nic]` names, with the numbers of `[nic]`."""
-    fabric, section = top.table("fabric"), top.table("nic")
-    numbers = section.parse(NicNumbers)
-    with fabric.at("nic") if "nic" in fabric.values else section.at("profile"):
-        if "nic" in fabric.values and numbers.profile:
-            raise InputError("[nic] names a profile too; remove one")
-        nic = Nic.named(spelling(str(fabric.values.get("nic", numbers.profile or "connectx"))))
-    with section.at():
-        return nic.replace(**numbers.given("profile"))
 
 
 def _shaped(section: Section, *besides: str) -> Fabric:

@@ -9,10 +9,12 @@ from difffabric.control.presets import LAW_PRESETS
 from difffabric.errors import InputError
 from difffabric.files import PathLike
 from difffabric.formats import settings
-from difffabric.formats.scenario.fabric import read_fabric, read_nic
+from difffabric.formats.scenario.fabric import read_fabric
 from difffabric.formats.scenario.nccl import read_nccl
-from difffabric.formats.scenario.tables import Section, Table, Time, Whole, spelling
+from difffabric.formats.scenario.nic import read_nic
+from difffabric.formats.scenario.tables import Section, Table
 from difffabric.formats.scenario.traffic import read_traffic
+from difffabric.formats.scenario.values import Time, Whole, spelling
 from difffabric.formats.workloads.traffic_file import read_traffic_file
 from difffabric.scenario import Scenario
 from difffabric.traffic.nccl import Nccl
@@ -71,13 +73,13 @@ def with_setting(top: Section, scenario: Scenario) -> Scenario:
             scenario = scenario.replace(setting=spelling(sources.preset))
     with section.at("law"):
         if "law" in section.values:
-            lawful = scenario.setting.overlaid({"law": section.values["law"]}, scenario)
-            if sources.preset and lawful.law != scenario.setting.law:
+            under_law = scenario.setting.overlaid({"law": section.values["law"]}, scenario)
+            if sources.preset and under_law.law != scenario.setting.law:
                 raise InputError(
                     f"the preset {sources.preset} is one of {scenario.setting.law.upper()}; "
-                    f"{lawful.law.upper()} has {', '.join(LAW_PRESETS[lawful.law])}"
+                    f"{under_law.law.upper()} has {', '.join(LAW_PRESETS[under_law.law])}"
                 )
-            scenario = scenario.replace(setting=lawful)
+            scenario = scenario.replace(setting=under_law)
     with section.at("file"):
         files = [sources.file] if isinstance(sources.file, str) else sources.file
         scenario = settings.adopt(scenario, [section.file(name).absolute() for name in files])

@@ -2,17 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from difffabric.errors import InputError, unknown
-from difffabric.fabric.names import numbered
 from difffabric.fabric.topology import Fabric, Kind
-from difffabric.formats.scenario.tables import Section, Table, spelling
+from difffabric.formats.scenario.tables import Section, Table
+from difffabric.formats.scenario.values import spelling
 
 _NODE_KEYS = ("hosts", "senders", "receiver", "src", "dst", "workers", "servers", "groups", "links")
 
@@ -89,13 +87,3 @@ def _ids(value: Any, fabric: Fabric) -> Any:
         if name not in nodes:
             raise InputError(f"{unknown('host or switch', name, nodes)!s:.300}")
     return [node for name in wanted for node in nodes[name]]
-
-
-def traffic_names(sections: Sequence[Section]) -> list[str]:
-    """Each table's `name`, or else its kind or its file's name."""
-
-    def name(values: dict[str, Any]) -> str:
-        files = (each for each in values.values() if isinstance(each, str) and "." in each)
-        return values.get("name") or spelling(values.get("kind")) or Path(next(files, "")).stem
-
-    return numbered([name(section.values) or "traffic" for section in sections])

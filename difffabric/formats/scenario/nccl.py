@@ -11,7 +11,8 @@ from pydantic import BeforeValidator, Field
 
 from difffabric import units
 from difffabric.errors import InputError, unknown, warn
-from difffabric.formats.scenario.tables import Count, Section, Speed, Table, Time, Word
+from difffabric.formats.scenario.tables import Section, Table
+from difffabric.formats.scenario.values import Count, Speed, Time, Word
 from difffabric.traffic.nccl.options import ALGORITHMS, PROTOCOLS, Nccl
 
 _SYNONYMS = {"min_ctas": "min_nchannels", "max_ctas": "max_nchannels"}

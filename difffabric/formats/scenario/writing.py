@@ -10,8 +10,10 @@ import tomli_w
 from difffabric.control.nic import Nic
 from difffabric.files import PathLike, read_text
 from difffabric.formats.cabling import is_cabling
-from difffabric.formats.scenario.fabric import BESIDE_TOPOLOGY, NicNumbers
-from difffabric.formats.scenario.tables import Section, spelling
+from difffabric.formats.scenario.fabric import BESIDE_TOPOLOGY
+from difffabric.formats.scenario.nic import NicNumbers
+from difffabric.formats.scenario.tables import Section
+from difffabric.formats.scenario.values import spelling
 from difffabric.scenario import Scenario
 
 Document = dict[str, Any]

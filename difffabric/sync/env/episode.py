@@ -9,7 +9,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
@@ -20,7 +19,6 @@ from difffabric.sync.env.job import Job, State
 from difffabric.sync.env.ledger import Decision, Ledger, Rule
 
 TUNING_EPISODES = 16
-_RECORDED_AT_ONCE = 128  # pushes
 _CHUNK = 20  # pushes
 _WIDTH = 512  # runs that an accelerator takes at once
 
@@ -152,43 +150,6 @@ def run_entrants(
         for number, place in enumerate(places):
             outcomes[place] = take(together, slice(number * len(keys), (number + 1) * len(keys)))
     return [outcomes[place] for place in range(len(entrants))]
-
-
-def timeline(job: Job, rule: Rule, key: PRNGKeyArray) -> pd.DataFrame:
-    """One run, a row for each step of a worker that arrived or was cancelled."""
-    state, rule = _reset(job, key), as_pytree(rule)
-    parts: list[Push] = []
-    while not (parts and state.done):
-        state, pushes = _record(job, rule, state)
-        parts.append(jax.device_get(pushes))
-    log = jax.tree.map(lambda *columns: np.concatenate(columns), *parts)
-    is_sender = log.sender[:, None] == np.arange(job.cluster.workers)
-    push, worker = np.nonzero((is_sender | log.cancelled) & log.counts[:, None])
-    entered_ms = np.minimum(log.entered_ms[push, :, worker], log.time_ms[push, None])
-    cancelled = log.cancelled[push, worker]
-    return pd.DataFrame(
-        {
-            "worker": worker,
-            **dict(zip(("pull_ms", "compute_ms", "push_ms", "end_ms"), entered_ms.T, strict=True)),
-            "cancelled": cancelled,
-            "staleness": np.where(cancelled, np.nan, log.staleness[push]),
-            "weight": np.where(cancelled, 0, log.weight[push]),
-            "accuracy" if job.task.target_loss is None else "loss": log.score[push],
-        }
-    )
-
-
-_reset = jax.jit(env.reset)
-
-
-@jax.jit
-def _record(job: Job, rule: Rule, state: State) -> tuple[State, Push]:
-    def step(state: State, _: None) -> tuple[State, Push]:
-        decision = rule(state.ledger)
-        after = env.step(job, state, decision)
-        return after, Push.of(state, decision, after)
-
-    return jax.lax.scan(step, state, length=_RECORDED_AT_ONCE)
 
 
 def _run_member(member: tuple[PRNGKeyArray, Array], job: Job, rule: Rule) -> Outcome:

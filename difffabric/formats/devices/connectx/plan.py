@@ -1,10 +1,9 @@
-"""The commands that give every NIC of a server a setting, by mlxconfig or sysfs."""
+"""What must change on each NIC of a server to give it a setting, and to take it back."""
 
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from shlex import quote
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,16 @@ from difffabric.control.setting import Setting
 from difffabric.errors import warn
 from difffabric.fabric.names import natural_order
 from difffabric.fabric.topology import Fabric, Kind
+from difffabric.formats.devices.connectx.commands import (
+    Held,
+    save_commands,
+    set_commands,
+    verify_commands,
+)
 from difffabric.formats.devices.connectx.dump import BY_PARAMETER, Dump, Port, knob_value, limits
 from difffabric.formats.devices.grids import on_grid
 from difffabric.formats.devices.plan import Plan, Target, comment, script, some
 from difffabric.scenario import Scenario
-
-Held = dict[Port, dict[str, int]]  # parameters by port
 
 _MLXCONFIG_MAX_RATE = 131_071
 _NOTES = {
@@ -98,17 +101,17 @@ def _plan(
         for port in ports
         if len(back[port]) < len(apply[port])
     ]
-    told = any(before.values())
-    if told and lost:
+    is_known = any(before.values())
+    if is_known and lost:
         warn(f"--current lacks values of {len(lost)} of {len(ports)} ports: no way back for those")
     way_back = [comment(each) for each in (f"Back to {sources}. {_NOTES[tool]}", *lost)]
     return Plan(
         name=Path(dumps[0].source).stem if dumps else "",
         subject=subject,
-        save=_save(tool, devices),
-        apply={".sh": script(*map(comment, notes), *_commands(tool, apply))},
-        verify=_verify(tool, apply),
-        way_back={".sh": script(*way_back, *_commands(tool, back))} if told else {},
+        save=save_commands(tool, devices),
+        apply={".sh": script(*map(comment, notes), *set_commands(tool, apply))},
+        verify=verify_commands(tool, apply),
+        way_back={".sh": script(*way_back, *set_commands(tool, back))} if is_known else {},
     )
 
 
@@ -189,57 +192,3 @@ def _held(knobs: Mapping[str, Any], tool: str) -> dict[str, int]:
             off = parameter == "rpg_byte_reset" and value == high
             held[parameter] = 0 if off else on_grid(parameter, value, low, high)
     return held
-
-
-def _path(interface: str, parameter: str) -> str:
-    point = "roce_np" if parameter == "min_time_between_cnps" else "roce_rp"
-    return quote(f"/sys/class/net/{interface}/ecn/{point}/{parameter}")
-
-
-def _pairs(changes: Held) -> dict[str, list[str]]:
-    """mlxconfig's `NAME_P1=VALUE` for each device that has any."""
-    pairs: dict[str, list[str]] = {}
-    for (device, number), held in changes.items():
-        for name, value in held.items():
-            pairs.setdefault(device, []).append(f"{name.upper()}_P{number}={value}")
-    return pairs
-
-
-def _commands(tool: str, changes: Held) -> list[str]:
-    if not any(changes.values()):
-        return [comment("Nothing to change.")]
-    if tool == "mlxconfig":
-        return [
-            " \\\n  ".join([f"mlxconfig -y -d {quote(device)} set", *pairs])
-            for device, pairs in _pairs(changes).items()
-        ]
-    return [
-        f"echo {value} > {_path(port.device, name)}"
-        for port, held in changes.items()
-        for name, value in held.items()
-    ]
-
-
-def _save(tool: str, devices: list[str]) -> list[str]:
-    names = " ".join(map(quote, devices))
-    if tool == "mlxconfig":
-        return [f'for nic in {names}; do mlxconfig -e -d "$nic" q; done > nics.txt']
-    folders = '/sys/class/net/"$nic"/ecn/roce_[rn]p'
-    return [f"for nic in {names}; do grep -r . {folders}; done > nics.txt"]
-
-
-def _verify(tool: str, changes: Held) -> list[str]:
-    if tool == "sysfs":
-        return [
-            f"grep -qx {value} {_path(port.device, name)} || echo {quote(f'{port.device} {name}')}"
-            for port, held in changes.items()
-            for name, value in held.items()
-        ] + [comment("These print only the values that are wrong.")]
-    return [
-        line
-        for device, pairs in _pairs(changes).items()
-        for line in (
-            f"mlxconfig -e -d {quote(device)} q {' '.join(each.split('=')[0] for each in pairs)}",
-            comment(f"After the reset, Current should read {' '.join(pairs)}"),
-        )
-    ]

@@ -70,10 +70,10 @@ def _for_configuration(switch: Switch, fabric: Fabric, by_port: ByPort, target: 
     notes = [f"For {subject}."]
     if priorities := switch.lossless():
         notes.append(f"Its lossless priorities are {', '.join(map(str, priorities))}.")
-    if loose := [each for each in choices if each not in {profile for _, profile in wanted}]:
+    if unbound := [each for each in choices if each not in {profile for _, profile in wanted}]:
         number = ROCE_CLASS if target.traffic_class is None else target.traffic_class
-        new |= {k: v for k, v in switch.defined(loose, number, fabric).items() if k not in new}
-        names = some([each.name for each in loose])
+        new |= {k: v for k, v in switch.defined(unbound, number, fabric).items() if k not in new}
+        names = some([each.name for each in unbound])
         notes.append(f"{switch.source} has no queue known to suit {names}; bind it by hand.")
         warn(notes[-1])
     if skipped:
@@ -84,7 +84,7 @@ def _for_configuration(switch: Switch, fabric: Fabric, by_port: ByPort, target: 
         subject=subject,
         save=switch.save,
         apply=switch.commands(old, new, notes),
-        verify=_verify(switch, [profile for _, profile in wanted] + loose),
+        verify=_verify(switch, [profile for _, profile in wanted] + unbound),
         way_back=switch.commands(new, old, back),
     )
 

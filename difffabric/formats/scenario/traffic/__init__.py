@@ -1,14 +1,19 @@
 """A scenario's `[[traffic]]` tables."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from difffabric.errors import InputError
+from difffabric.fabric.names import numbered
 from difffabric.fabric.topology import Fabric
-from difffabric.formats.scenario.names import traffic_names, with_ids
+from difffabric.formats.scenario.names import with_ids
 from difffabric.formats.scenario.nccl import read_nccl
 from difffabric.formats.scenario.tables import Section
 from difffabric.formats.scenario.traffic import collective_tables, job_tables, pattern_tables
 from difffabric.formats.scenario.traffic.source import Source
+from difffabric.formats.scenario.values import spelling
 from difffabric.traffic import compose
 from difffabric.traffic.nccl import Nccl
 from difffabric.traffic.workload import Workload
@@ -46,7 +51,7 @@ def read_traffic(
     """All the `[[traffic]]` tables of a file: side by side, or `after_previous`."""
     sections, nccl = top.tables(key), nccl or read_nccl(top)
     sources = [with_ids(section, fabric).parse_kind(KINDS, FILES) for section in sections]
-    names = traffic_names(sections)
+    names = _names(sections)
     chains: list[list[Workload]] = []
     messages = 0
     for section, source, name in zip(sections, sources, names, strict=True):
@@ -67,3 +72,13 @@ def read_traffic(
         if not chains:
             raise InputError(f"there is no traffic; add a [[{key}]] table")
         return Workload.merge([Workload.sequence(chain, fabric) for chain in chains], fabric)
+
+
+def _names(sections: Sequence[Section]) -> list[str]:
+    """Each table's `name`, or else its kind or its file's name."""
+
+    def name(values: dict[str, Any]) -> str:
+        files = (each for each in values.values() if isinstance(each, str) and "." in each)
+        return values.get("name") or spelling(values.get("kind")) or Path(next(files, "")).stem
+
+    return numbered([name(section.values) or "traffic" for section in sections])

@@ -6,18 +6,18 @@ from pydantic import Field
 
 from difffabric.errors import InputError
 from difffabric.fabric.topology import Fabric
-from difffabric.formats.scenario.tables import (
+from difffabric.formats.scenario.tables import Section
+from difffabric.formats.scenario.traffic.source import Algorithm, NcclSource
+from difffabric.formats.scenario.values import (
     Count,
     Hosts,
     Ids,
     Number,
-    Section,
     Share,
     Size,
     Whole,
     hosts_on,
 )
-from difffabric.formats.scenario.traffic.source import Algorithm, Library
 from difffabric.formats.workloads.nccl import read_nccl_traffic
 from difffabric.traffic import collectives
 from difffabric.traffic.graph import Traffic
@@ -25,7 +25,7 @@ from difffabric.traffic.nccl import Nccl, collective
 from difffabric.traffic.workload import Workload
 
 
-class Collective(Library):
+class Collective(NcclSource):
     kind: ClassVar[str]
     hosts: Hosts = None
     groups: list[Ids] | None = None
@@ -108,7 +108,7 @@ class AllToAll(Collective):
         return collectives.all_to_all(ranks, self.bytes, shares=shares, pxn=self.pxn, fabric=fabric)
 
 
-class NcclOutput(Library):
+class NcclOutput(NcclSource):
     file: str = Field(alias="nccl_tests")
 
     def messages(self, fabric: Fabric, section: Section) -> Traffic:

@@ -5,17 +5,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from difffabric.fabric.topology import Fabric
-from difffabric.formats.scenario.tables import (
-    Count,
-    Hosts,
-    Large,
-    Number,
-    Section,
-    Whole,
-    Word,
-    hosts_on,
-)
-from difffabric.formats.scenario.traffic.source import PLACEMENT_KEYS, Algorithm, Library
+from difffabric.formats.scenario.tables import Section
+from difffabric.formats.scenario.traffic.source import PLACEMENT_KEYS, Algorithm, NcclSource
+from difffabric.formats.scenario.values import Count, Hosts, Large, Number, Whole, Word, hosts_on
 from difffabric.formats.workloads.aicb import read_workload
 from difffabric.formats.workloads.chakra import read_trace
 from difffabric.traffic.exchanges import Order
@@ -26,7 +18,7 @@ from difffabric.traffic.workload import Workload
 _MEGATRON_DEFAULTS = {"gradient_bytes": 4, "sequence_parallel": False}
 
 
-class Job(Library):
+class Job(NcclSource):
     """A job condenses itself, and applies PXN and queue pairs to each of its exchanges."""
 
     hosts: Hosts = None

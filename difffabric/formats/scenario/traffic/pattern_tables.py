@@ -9,11 +9,12 @@ from difffabric.errors import InputError
 from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS
 from difffabric.fabric.topology import Fabric
 from difffabric.formats.ns3.flows import read_flows
-from difffabric.formats.scenario.tables import (
+from difffabric.formats.scenario.tables import Section
+from difffabric.formats.scenario.traffic.source import Source
+from difffabric.formats.scenario.values import (
     Count,
     Hosts,
     Ids,
-    Section,
     Share,
     Size,
     Speed,
@@ -22,7 +23,6 @@ from difffabric.formats.scenario.tables import (
     Word,
     hosts_on,
 )
-from difffabric.formats.scenario.traffic.source import Source
 from difffabric.formats.workloads.messages import read_messages, read_sizes
 from difffabric.traffic import arrivals, patterns
 from difffabric.traffic.graph import OWN_QUEUE_PAIR, Traffic

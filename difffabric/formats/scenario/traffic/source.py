@@ -6,13 +6,8 @@ from pydantic import Field
 
 from difffabric.errors import InputError
 from difffabric.fabric.topology import Fabric
-from difffabric.formats.scenario.tables import (
-    Count,
-    Section,
-    Table,
-    Time,
-    Word,
-)
+from difffabric.formats.scenario.tables import Section, Table
+from difffabric.formats.scenario.values import Count, Time, Word
 from difffabric.traffic import collectives, compose, patterns, servers
 from difffabric.traffic.graph import Traffic
 from difffabric.traffic.nccl import Nccl
@@ -54,7 +49,7 @@ class Source(Table):
         return workload if self.phase_us is None else workload.shortened(fabric, self.phase_us)
 
 
-class Library(Source):
+class NcclSource(Source):
     """Traffic that NCCL can send. Its own keys then take the place of those of `[nccl]`."""
 
     has_plain_form: ClassVar[bool] = True

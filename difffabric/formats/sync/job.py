@@ -11,24 +11,24 @@ from difffabric import examples
 from difffabric.errors import InputError, unknown
 from difffabric.files import PathLike
 from difffabric.formats import settings
-from difffabric.formats.scenario.fabric import read_fabric, read_nic
+from difffabric.formats.scenario.fabric import read_fabric
 from difffabric.formats.scenario.file import with_setting
-from difffabric.formats.scenario.tables import (
+from difffabric.formats.scenario.nic import read_nic
+from difffabric.formats.scenario.tables import Section, Table
+from difffabric.formats.scenario.traffic import read_traffic
+from difffabric.formats.scenario.values import (
     Count,
     Hosts,
     Number,
-    Section,
     Share,
     Size,
     Speed,
-    Table,
     Time,
     Whole,
     Word,
     hosts_on,
 )
-from difffabric.formats.scenario.traffic import read_traffic
-from difffabric.formats.sync_data import read_dataset, read_step_times
+from difffabric.formats.sync.data import read_dataset, read_step_times
 from difffabric.sync.env.cluster import Cluster
 from difffabric.sync.env.data import BUNDLED, Dataset
 from difffabric.sync.env.job import Job

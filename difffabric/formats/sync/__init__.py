@@ -1,0 +1,1 @@
+"""A synchronization job's file, and the data that it names."""

@@ -1,0 +1,208 @@
+"""One run of a parameter server whose workers are Ray actors."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+import pandas as pd
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, PyTree
+
+from difffabric.errors import InputError
+from difffabric.sync.env import job as env
+from difffabric.sync.env import sgd
+from difffabric.sync.env.cluster import Cluster
+from difffabric.sync.env.episode import Purpose
+from difffabric.sync.env.job import Job
+from difffabric.sync.env.ledger import Rule
+from difffabric.sync.env.task import Task
+from difffabric.sync.serving.server import Answer, Server
+from difffabric.sync.serving.worker import Gradient
+
+if TYPE_CHECKING:
+    from difffabric.sync.serving.ray_server import Pool
+
+_POLL_S = 0.05  # between two looks for overdue workers, while nothing arrives
+
+
+@dataclass(frozen=True, eq=False)
+class Served:
+    """A real run. `steps` has the columns that a job's `measured` reads, a row for each push."""
+
+    status: str  # "reached", or why the run ended short of its target
+    time_ms: float
+    score: float  # the accuracy or the loss, at the last check
+    server_ms: float  # the server's mean time for a push
+    lost: int  # how often a worker died or timed out
+    steps: pd.DataFrame
+    params: PyTree
+
+    @property
+    def reached(self) -> bool:
+        return self.status == "reached"
+
+    def cluster(self) -> Cluster:
+        """The measured cluster, for the simulator."""
+        log = self.steps.pivot(index="worker", columns="step", values="step_ms").to_numpy(float)
+        return Cluster(len(log), measured_ms=log, server_ms=self.server_ms)
+
+
+class _Step(NamedTuple):
+    worker: int
+    number: int | None  # None for a worker that is starting
+    sent_ms: float
+
+
+class Run:
+    def __init__(
+        self,
+        pool: "Pool",
+        job: Job,
+        rule: Rule,
+        seed: int,
+        stretch: float,
+        timeout_ms: float,
+        restarts: int,
+    ) -> None:
+        self.pool, self.stretch, self.restarts = pool, stretch, restarts
+        self.task, count = job.task, job.cluster.workers
+        self.on_device = jax.device_put(job.task)
+        self.most_pushes, self.timeout_ms = job.time_cap_ms / job.push_ms, timeout_ms
+        rate = float(job.task.learning_rate)
+        self.server = Server(rule, count, learning_rate=rate, timeout_ms=timeout_ms)
+        times, self.model, batches = _draw(job, Purpose.JUDGING.key(seed))
+        self.times, self.batches = jax.device_get((times, batches))
+        self.futures: dict[Any, _Step] = {}
+        self.log: list[tuple[int, float]] = []
+        self.sent, self.lost, self.first_loss = 0, 0, math.nan
+        self.score, self.serving_ms = float(_score(self.on_device, self.model)), 0.0
+
+        self._apply(Answer([], 0.0, False))  # these two compile, before the clock starts
+        _measure(self.model, 0, self.params, self.rest)
+        ready = [pool.start(worker, self.params, self.rest) for worker in range(count)]
+        pool.process_ids = dict(enumerate(pool.ray.get(ready)))
+        self.began = time.monotonic()
+        self._send(self.server.workers)
+
+    def now_ms(self) -> float:
+        return 1000 * (time.monotonic() - self.began)
+
+    def to_the_end(self, progress: Callable[[int, float], None] | None) -> Served:
+        status, heard_ms = None, 0.0
+        while status is None:
+            ready, _ = self.pool.ray.wait([*self.futures], timeout=_POLL_S)
+            if ready:
+                status, heard_ms = self._receive(ready[0], progress), self.now_ms()
+            before = len(self.server.workers)
+            self._carry_out(self.server.expire(self.now_ms()))
+            self.lost += before - len(self.server.workers)
+            silent = not self.server.workers and self.now_ms() - heard_ms > 2 * self.timeout_ms
+            if status is None and (silent or not self.futures):
+                status = "every worker died or timed out"
+        time_ms = self.now_ms()
+        steps = pd.DataFrame(self.log, columns=["worker", "step_ms"])
+        steps.insert(1, "step", steps.groupby("worker").cumcount())
+        steps = steps.sort_values(["worker", "step"], ignore_index=True)
+        server_ms = self.serving_ms / max(len(steps), 1)
+        return Served(status, time_ms, self.score, server_ms, self.lost, steps, self.model.params)
+
+    def _receive(self, future: Any, progress: Callable[[int, float], None] | None) -> str | None:
+        """Handle one answer, and say why the run is over if it is."""
+        (worker, number, sent_ms), now_ms = self.futures.pop(future), self.now_ms()
+        try:
+            gradient = self.pool.ray.get(future)
+        except self.pool.ray.exceptions.RayActorError:
+            self._replace_dead(worker)
+            return None
+        if number is None:
+            self.pool.process_ids[worker] = gradient
+        if worker not in self.server.workers:  # it has just started, or had timed out
+            self._carry_out(self.server.join(worker, now_ms))
+        if number is None or gradient is None or not self.server.awaits(worker, number):
+            return None
+        self.log.append((worker, now_ms - sent_ms))
+        status = self._push(worker, number, now_ms, gradient)
+        if progress and len(self.log) % self.task.check_every == 0:
+            progress(len(self.log), self.score)
+        self.serving_ms += self.now_ms() - now_ms
+        return status
+
+    def _push(self, worker: int, number: int, now_ms: float, gradient: Gradient) -> str | None:
+        loss = gradient.loss
+        self.first_loss = loss if len(self.log) == 1 else self.first_loss
+        if loss < 0:
+            raise InputError("the loss fell below the task's least_loss; give a lower one")
+        self.model, measures = _measure(self.model, worker, gradient.values, gradient.rest)
+        norm, overlap = np.asarray(measures).tolist()
+        if not (loss <= env.DIVERGED_LOSS * self.first_loss and math.isfinite(norm + overlap)):
+            return "the loss diverged; lower the learning rate"
+        facts = {"loss": loss, "norm": norm, "overlap": overlap}
+        self._carry_out(self.server.arrived(worker, now_ms, step=number, **facts), always=True)
+        if len(self.log) % self.task.check_every == 0:
+            self.score = float(_score(self.on_device, self.model))
+            if self.task.is_reached(self.score):
+                return "reached"
+        return "it ran out of pushes; raise time_cap" if len(self.log) > self.most_pushes else None
+
+    def _replace_dead(self, worker: int) -> None:
+        self.futures = {f: step for f, step in self.futures.items() if step.worker != worker}
+        del self.pool.actors[worker]
+        if worker in self.server.workers:
+            self.lost += 1
+            self._carry_out(self.server.leave(worker, self.now_ms()))
+        if self.restarts > 0:
+            self.restarts -= 1
+            self.futures[self.pool.start(worker, self.params, self.rest)] = _Step(worker, None, 0)
+
+    def _carry_out(self, answer: Answer, always: bool = False) -> None:
+        if always or answer.release or answer.update:
+            self._apply(answer)
+            self._send(answer.release)
+
+    def _apply(self, answer: Answer) -> None:
+        released = np.isin(np.arange(len(self.times.table_ms)), answer.release)
+        self.model, params = _absorb(
+            self.on_device, self.model, answer.weight, answer.update, released
+        )
+        self.params, self.rest = jax.device_get((params, self.model.rest))
+
+    def _send(self, workers: list[int]) -> None:
+        for worker in workers:
+            now_ms, number = self.now_ms(), self.server.step_of(worker)
+            first = int(self.batches[self.sent % len(self.batches)]) + self.sent
+            self.sent += 1
+            order = (self.params, self.rest, first, self._least_ms(worker, number, now_ms))
+            future = self.pool.actors[worker].step.remote((self.pool.runs, number), *order)
+            self.futures[future] = _Step(worker, number, now_ms)
+
+    def _least_ms(self, worker: int, number: int, now_ms: float) -> float:
+        if not self.stretch:
+            return 0.0
+        return self.stretch * float(self.times.next_ms(number - 1, now_ms / self.stretch)[worker])
+
+
+_draw = jax.jit(env.draw)
+
+
+@jax.jit
+def _measure(model: sgd.Sgd, sender: int, values: Array, rest: PyTree) -> tuple[sgd.Sgd, Array]:
+    gradient = ravel_pytree(model.params)[1](values)
+    model, norm, overlap = sgd.take(model, sender, gradient, rest)
+    return model, jax.numpy.stack([norm, overlap])
+
+
+@jax.jit
+def _absorb(
+    task: Task, model: sgd.Sgd, weight: float, update: bool, released: Array
+) -> tuple[sgd.Sgd, Array]:
+    model = sgd.hand_out(sgd.absorb(task, model, weight, update), released)
+    return model, ravel_pytree(model.params)[0]
+
+
+@jax.jit
+def _score(task: Task, model: sgd.Sgd) -> Array:
+    return task.score(model.params, model.rest)
