@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from difffabric.batch.grouping import run_in_groups
 from difffabric.control.knobs import Knob
 from difffabric.control.law import RateLaw
-from difffabric.control.modes import is_built_in, law_of
+from difffabric.control.modes import is_independent, law_of
 from difffabric.control.setting import Setting
 from difffabric.engine import compiling, loop
 from difffabric.engine.chunk import CHUNK
@@ -24,7 +24,7 @@ from difffabric.engine.network import Scalar
 from difffabric.engine.results import Outcome, Result
 from difffabric.engine.run_state import Run
 from difffabric.engine.series import Series
-from difffabric.engine.stacking import in_usual_size, trimmed
+from difffabric.engine.stacking import for_ports, in_usual_size, trimmed
 from difffabric.engine.state import Gradient
 from difffabric.errors import InputError, unknown
 from difffabric.scenario import Scenario, check_scenario
@@ -34,7 +34,6 @@ Report = Callable[[float], None]
 _REPORT_EVERY_S = 0.25
 
 _under_law: WeakKeyDictionary[Scenario, dict[str, Scenario]] = WeakKeyDictionary()
-_begin = jax.jit(loop.begin, static_argnames="gradient")
 _resume = compiling.jit(loop.resume)
 _end = jax.jit(loop.end)
 
@@ -50,6 +49,7 @@ def simulate(
     record: bool = False,
     progress: Report | None = None,
     skip: bool = True,
+    pad: bool = False,
 ) -> Result:
     """Run the scenario under its current setting, or another, a preset or a dict of changes.
 
@@ -61,6 +61,8 @@ def simulate(
     `"exact"` one is the derivative, ripples and all. `record` adds time series, at the price of a
     second run. `progress` is called now and then with the share that is done. Without `skip`,
     every tick is a step of every connection and port, which is slow and serves as a check.
+    With `pad` or `progress`, a small scenario is padded to one of a few sizes, so that similar
+    ones share a compiled program.
     """
     if gradient not in ("stable", "exact"):
         raise unknown("gradient", gradient, ("stable", "exact"))
@@ -70,24 +72,26 @@ def simulate(
     scenario = under_law(scenario, setting)
     engine_setting = per_port(scenario, setting)
 
-    def once(model: Model, span_us: Scalar, done: float) -> Result:
-        def series(model: Model) -> Series | None:
-            return Series.blank(model, jax.lax.stop_gradient(span_us)) if record else None
+    is_traced = compiling.is_traced(setting, seed, law)
+    pads = (pad or progress is not None) and is_independent(law) and not is_traced
 
+    def once(given: Model, span_us: Scalar, done: float) -> Result:
+        model = in_usual_size(given) if pads else given
+        knobs = for_ports(engine_setting, model.network.ports) if pads else engine_setting
+        series = Series.blank(model, jax.lax.stop_gradient(span_us)) if record else None
         if progress is None:
-            return loop.run(model, engine_setting, seed, law, exact, series(model), differentiable)
-        kind, part = loop.gradient_of(law, exact, differentiable), 0.5 if record else 1
-        given = model, engine_setting
-        padded, its_setting = in_usual_size(*given) if is_built_in(law) else given
-        graph, run = _begin(padded, its_setting, seed, law, kind, series(padded))
-        result = _watched(padded, graph, run, lambda share: progress(done + part * share))
-        return trimmed(result, model)
+            result = loop.run(model, knobs, seed, law, exact, series, differentiable)
+        else:
+            kind, part = loop.gradient_of(law, exact, differentiable), 0.5 if record else 1
+            graph, run = loop.compiled_begin(model, knobs, seed, law, kind, series)
+            result = _watched(model, graph, run, lambda share: progress(done + part * share))
+        return trimmed(result, given) if pads else result
 
     def attempt(_: list[int], models: list[Model]) -> tuple[tuple[Model, Result], Any]:
         result = once(models[0], models[0].limit_us, 0)
         return (models[0], result), result.needs_room
 
-    skipped: Skip = "quiet" if compiling.is_traced(setting, seed, law) else "idle"
+    skipped: Skip = "quiet" if is_traced else "idle"
     model_of = partial(build, scenario, skip=skipped if skip else "nothing")
     batches = run_in_groups(attempt, lambda _, scale: model_of(pool_scale=scale), [None])
     model, result = batches[-1].answer

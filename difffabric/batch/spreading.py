@@ -32,8 +32,10 @@ def spread(
     """`function(member, *shared, **static)` along the leading axis of `members`, stacked.
 
     On a CPU each core takes the next member when it is free: a vmapped loop would wait for its
-    slowest member, and compile again for every batch size. An accelerator takes `width` members
-    under `vmap`. The function is compiled once for its identity, so pass no fresh closure.
+    slowest member, and compile again for every batch size. An accelerator takes many members
+    under `vmap`; with a `width`, always that many. The function is compiled once for its identity,
+    so pass no fresh closure.
+
     Under `jax.distributed` every process makes the same call and gets the whole answer.
     The answer's leaves are NumPy arrays, except inside `jit` or `grad`, where this is `lax.map`.
     """
@@ -87,8 +89,8 @@ def _locally(
         width = width or 1
         if len(devices) < count < 2 * len(devices):  # all at once, so that no core idles at the end
             devices = devices[:1] * count
-    else:  # a power of two, so that few batch sizes compile
-        width = min(width or _WIDEST, 1 << ((count - 1) // len(devices)).bit_length())
+    elif not width:  # a power of two, so that few batch sizes compile
+        width = min(_WIDEST, 1 << ((count - 1) // len(devices)).bit_length())
     padded = take(members, np.arange(count + -count % width).clip(max=count - 1))
     blocks = [take(padded, slice(first, first + width)) for first in range(0, count, width)]
     copies = {device: jax.device_put(shared, device) for device in set(devices[: len(blocks)])}

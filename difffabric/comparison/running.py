@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -25,7 +27,7 @@ from difffabric.simulation import Report
 from difffabric.tuning import tuner
 
 MAX_SEEDS = 1000
-_AT_ONCE = 16  # draws, each with a model of its own in memory
+_AT_ONCE = 16  # draws, or more on accelerators; each has a model of its own in memory
 _TUNING_SHARE = 0.9  # of a tuned variant's time
 
 
@@ -64,7 +66,7 @@ def compare(
             answer = tuner.tune(scenario, **options, progress=tuning.report)
             scenario = scenario.replace(setting=answer.setting)
             notes.append(f"{name}: {answer.verdict}")
-        parts = np.array_split(draws, math.ceil(seeds / _AT_ONCE))
+        parts = np.array_split(draws, math.ceil(seeds / _at_once(scenario, mode)))
         rows = []
         for place, part in enumerate(parts):
             running, steps = steps.split(1 / (len(parts) - place))
@@ -93,6 +95,12 @@ class _Steps(NamedTuple):
         return first, self._replace(
             start=self.start + first.length, length=self.length - first.length
         )
+
+
+def _at_once(scenario: Scenario, mode: str | RateLaw) -> int:
+    setting, law = per_port(scenario, scenario.setting), law_of(mode, scenario.setting)
+    width = batch.width(partial(loop.state_shapes, build(scenario), setting, law), MAX_SEEDS)
+    return max(width * jax.device_count(), _AT_ONCE)
 
 
 def _rows(

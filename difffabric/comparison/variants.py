@@ -20,7 +20,8 @@ from difffabric.formats import settings
 from difffabric.formats.detect import Format, detect
 from difffabric.formats.loading import load, located
 from difffabric.formats.scenario.file import scenario_of
-from difffabric.formats.scenario.tables import Section, spelling
+from difffabric.formats.scenario.tables import Section
+from difffabric.formats.scenario.values import spelling
 from difffabric.scenario import Scenario
 from difffabric.sweeps.axes import FABRIC_NUMBERS, with_numbers
 

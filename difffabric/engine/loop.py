@@ -94,6 +94,14 @@ def begin(
     return graph, Run(state, Finished.none(state), progress, state.totals, outcome, series, last)
 
 
+compiled_begin = jax.jit(begin, static_argnames="gradient")
+
+
+def state_shapes(model: Model, setting: Setting, law: RateLaw) -> Run:
+    """The shapes of what a run carries from step to step."""
+    return compiled_begin.eval_shape(model, setting, 0, law, None, None)[1]
+
+
 def resume(model: Model, graph: Graph, run: Run, until_steps: ArrayLike | None = None) -> Run:
     """Go on to the end; or for a while, so that the host can report progress."""
     skipping, state = model.skipping, run.state

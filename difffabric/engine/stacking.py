@@ -1,11 +1,13 @@
 """Padding: scenarios of different sizes as one pytree for `vmap`, or as one compiled program."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
+from difffabric.control.knobs import THRESHOLDS
 from difffabric.control.setting import Setting
 from difffabric.engine.graph.schedule import Schedule
 from difffabric.engine.model import Model, build
@@ -53,7 +55,7 @@ def padded(models: Sequence[Model]) -> list[Model]:
     return [_padded(each, largest) for each in models]
 
 
-def in_usual_size(model: Model, setting: Setting) -> tuple[Model, Setting]:
+def in_usual_size(model: Model) -> Model:
     """Padded to one of a few sizes, so that an edited scenario finds its program in the cache.
 
     `trimmed` takes the padding off the result. A large model would lose more time than it saves.
@@ -61,7 +63,7 @@ def in_usual_size(model: Model, setting: Setting) -> tuple[Model, Setting]:
     network, schedule = model.network, model.schedule
     sizes = network.ports, schedule.messages
     if model.forwarding or model.skipping.in_use or max(sizes) > _MOST_PADDED:
-        return model, setting
+        return model
 
     def with_last(size: int, leaf: Any) -> np.ndarray:
         return np.empty((*leaf.shape[:-1], size))
@@ -69,37 +71,44 @@ def in_usual_size(model: Model, setting: Setting) -> tuple[Model, Setting]:
     def grown(tree: Any, names: Sequence[str], size: int) -> Any:
         return tree.replace(**{name: with_last(size, getattr(tree, name)) for name in names})
 
-    ports, messages = map(_usual, sizes)
+    ports, messages = map(usual_size, sizes)
     like = grown(schedule, Schedule.BY_MESSAGE, messages + 1)
-    like = grown(grown(like, ["order"], messages), ["gate_size"], _usual(len(like.gate_size)))
-    like_network = grown(network, ["set_aside_bytes"], _usual(len(network.set_aside_bytes)))
+    like = grown(grown(like, ["order"], messages), ["gate_size"], usual_size(len(like.gate_size)))
+    like_network = grown(network, ["set_aside_bytes"], usual_size(len(network.set_aside_bytes)))
     like_model = model._replace(
         network=grown(like_network, Network.BY_PORT, ports),
-        schedule=grown(like, ["begin", "end", "first"], _usual(len(schedule.first))),
+        schedule=grown(like, ["begin", "end", "first"], usual_size(len(schedule.first))),
         routes=jax.tree.map(lambda each: np.empty((messages + 1, each.shape[1])), model.routes),
     )
-    by_port = jax.tree.map(lambda x: _grown(x, with_last(ports, x)) if np.ndim(x) else x, setting)
-    return _padded(model, like_model), by_port
+    return _padded(model, like_model)
+
+
+def for_ports(setting: Setting, ports: int) -> Setting:
+    """With any thresholds by port padded or cut to so many."""
+
+    def fitted(values: Any) -> Any:
+        return _grown(values[:ports], np.empty(ports)) if np.ndim(values) else values
+
+    return replace(setting, **{name: fitted(setting[name]) for name in THRESHOLDS})
 
 
 def trimmed(result: Result, model: Model) -> Result:
-    """A result of `in_usual_size(model)`, as that of `model`."""
-    ports, schedule = model.network.ports - 1, model.schedule
-    sizes = {
-        name: ports if name.startswith("port_") else schedule.messages
+    """A result of `in_usual_size(model)`, as that of `model`, in NumPy."""
+    ports, schedule, result = model.network.ports - 1, model.schedule, jax.device_get(result)
+    arrays = {
+        name: values[: ports if name.startswith("port_") else schedule.messages]
         for name, values in vars(result).items()
-        if isinstance(values, jax.Array) and values.ndim
+        if isinstance(values, np.ndarray) and values.ndim
     }
     if series := result.series:
         by_port = {
             name: getattr(series, name)[:, :ports] for name in ("queue_kb", "paused", "gbps")
         }
         series = series._replace(**by_port, rate_gbps=series.rate_gbps[:, : len(schedule.first)])
-    arrays = {name: getattr(result, name)[:size] for name, size in sizes.items()}
     return result.replace(**arrays, series=series)
 
 
-def _usual(size: int) -> int:
+def usual_size(size: int) -> int:
     """32, 48, 64, 96, 128 and so on."""
     return rounded_up(size, _LEAST_PADDED, sizes=2)
 

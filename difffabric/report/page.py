@@ -4,6 +4,7 @@ import warnings
 from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -102,7 +103,7 @@ def run_page(diagnosis: Diagnosis) -> str:
 def compile_recorded_runs(scenarios: Sequence[Scenario]) -> None:
     """What `tuning_page` will need, by runs that end at once."""
     for scenario in scenarios:
-        simulate(scenario.replace(limit_us=1e-3), record=True)
+        simulate(scenario.replace(limit_us=1e-3), record=True, pad=True)
 
 
 def sensitivity_page(found: Sensitivity) -> str:
@@ -142,12 +143,13 @@ def _image(figure: Figure) -> str:
 def _runs(scenario: Scenario, setting: Setting | None) -> _Runs:
     """An iteration is too long to show its queues, so its heaviest congested phase stands in."""
     phases = (scenario.replace(traffic=traffic) for _, traffic in scenario.phases)
-    shown = next((each for each in phases if _is_congested(simulate(each))), scenario)
+    recorded = partial(simulate, record=True, pad=True)
+    shown = next((each for each in phases if _is_congested(recorded(each))), scenario)
     kinds = dict.fromkeys(each.kind for each in shown.traffic.collectives)
     phase = "" if shown is scenario else ", ".join(kinds) or "point-to-point messages"
     settings = {"before": None, "after": setting} if setting else {"": None}
-    results = {name: simulate(shown, each, record=True) for name, each in settings.items()}
-    today = next(iter(results.values())) if shown is scenario else simulate(scenario, record=True)
+    results = {name: recorded(shown, each) for name, each in settings.items()}
+    today = next(iter(results.values())) if shown is scenario else recorded(scenario)
     return _Runs(scenario, phase, results, diagnose(today))
 
 

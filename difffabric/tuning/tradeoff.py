@@ -9,7 +9,6 @@ from jaxtyping import Bool, Float
 from difffabric.control.setting import Setting
 from difffabric.errors import InputError
 from difffabric.scenario import Scenario
-from difffabric.tuning.conditions import out_of_step
 from difffabric.tuning.evaluation.evaluator import Evaluator
 from difffabric.tuning.evaluation.scores import Draw
 from difffabric.tuning.objectives import FIGURES, Objective
@@ -45,8 +44,7 @@ def front(
     if not 0 < effort <= 1000:
         raise InputError("the effort must be above 0 and at most 1,000")
     progress = progress or (lambda done: None)
-    evaluator = Evaluator([scenario], None, Objective.of(), conditions=[], seed=seed)
-    evaluator.conditions = out_of_step(evaluator.conditions)
+    evaluator = Evaluator([scenario], None, Objective.of(), conditions=[], seed=seed, jittered=True)
     space = Space.of([scenario], knobs=knobs, freeze=freeze, bounds=bounds)
     runs = Effort.of(evaluator.size_up(), effort).runs
     named = {"current": scenario.setting, **presets(scenario), **(also or {})}

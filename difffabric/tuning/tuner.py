@@ -14,19 +14,19 @@ from difffabric.control.setting import By, Setting
 from difffabric.errors import InputError, InputWarning, unknown
 from difffabric.scenario import Scenario
 from difffabric.simulation import setting_of
-from difffabric.tuning.conditions import Condition, out_of_step
+from difffabric.tuning.conditions import Condition
 from difffabric.tuning.evaluation.evaluator import Evaluator
 from difffabric.tuning.evaluation.gradients import compile_gradients
 from difffabric.tuning.job_figures import with_jobs
 from difffabric.tuning.objectives import Limits, Objective, ObjectiveSpec
 from difffabric.tuning.optimizers import starts as known
 from difffabric.tuning.optimizers.black_box import BASELINES, polish
-from difffabric.tuning.optimizers.descent import descend
+from difffabric.tuning.optimizers.descent import descend, scattered
 from difffabric.tuning.optimizers.effort import Effort
 from difffabric.tuning.optimizers.search import Search, distinct
 from difffabric.tuning.space import Bounds, Space
 from difffabric.tuning.tuned import Tuned
-from difffabric.tuning.verdict import conclude
+from difffabric.tuning.verdict import conclude, rollout
 
 METHODS = ("gradient", "descent", *BASELINES)
 _DESCENT_SHARE = 0.75  # of the search's runs; the polish gets the rest
@@ -83,8 +83,9 @@ def tune(
         raise InputError("the share of the gain must be above 0 and at most 100%")
     scenarios, objective, limits = with_jobs(scenarios, objective, limits)
     wanted = Objective.of(objective, limits)
-    evaluator = Evaluator(scenarios, weights, wanted, conditions, judge, mode, seed, by != "fabric")
-    evaluator.conditions = out_of_step(evaluator.conditions)
+    evaluator = Evaluator(
+        scenarios, weights, wanted, conditions, judge, mode, seed, by != "fabric", jittered=True
+    )
     if knobs is None and not evaluator.is_built_in:
         knobs = [*THRESHOLDS, *(knob.name for knob in evaluator.law.knobs if knob.search)]
     space = Space.of(
@@ -105,7 +106,7 @@ def tune(
     if strays := [each.law for each in origins if each.law != origins[0].law]:
         raise InputError(f"a start is one of {strays[0].upper()}, not of {origins[0].law.upper()}")
     try:
-        begin(search, origins, effort, with_gradient=method not in BASELINES)
+        begin(search, origins, effort, method)
         optimize(search, method)
         return conclude(search, presets, worth, interrupted=False, share=share)
     except KeyboardInterrupt:
@@ -126,24 +127,28 @@ def retune(
     return tune(today, **{"starts": (), "worth": 0.03, **options})
 
 
-def begin(search: Search, origins: Sequence[Setting], effort: float, with_gradient: bool) -> None:
+def begin(search: Search, origins: Sequence[Setting], effort: float, method: str) -> None:
     """Size the effort and score the starts, while the gradient compiles."""
     evaluator = search.evaluator
+    gradient = [] if method in BASELINES else [partial(compile_gradients, evaluator)]
 
     def size() -> None:
         search.announce("compiling")
-        search.effort = (
-            search.effort if search.effort.runs else Effort.of(evaluator.size_up(), effort)
-        )
+        if not search.effort.runs:
+            in_turn = method == "annealing"  # it tries one setting at a time
+            width = 1 if in_turn else evaluator.width_of(evaluator.parts)
+            search.effort = Effort.of(evaluator.size_up(), effort, width)
 
     def screen() -> None:
         size()
         search.score(distinct([*map(search.space.adopt, origins)]), "start", 0)
         evaluator.compile_runs()
+        if gradient and evaluator.is_dcqcn and len(evaluator.parts) == 1:  # there is time to spare
+            rollout.compile_stages(evaluator)
 
     if len(evaluator.parts) > 1:
         size()  # which tells the phases that are worth a gradient
-    run_concurrently([screen, partial(compile_gradients, evaluator)] if with_gradient else [screen])
+    run_concurrently([screen, *gradient])
 
 
 def optimize(search: Search, method: str) -> None:
@@ -151,7 +156,7 @@ def optimize(search: Search, method: str) -> None:
     if method in BASELINES:
         BASELINES[method](search, starts)
     elif method == "descent":
-        descend(search, starts, search.left)
+        descend(search, scattered(search, starts), search.left)
     else:
-        descend(search, starts, _DESCENT_SHARE * search.left)
+        descend(search, scattered(search, starts), _DESCENT_SHARE * search.left)
         polish(search, search.best()[0].setting)

@@ -1,4 +1,4 @@
-"""A run that reports its progress, as the command's does, is padded to one of a few sizes."""
+"""The command's runs and the tuner's are padded to one of a few sizes."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,12 @@ from compiles import compilations
 
 from difffabric import Scenario, Traffic, simulate
 from difffabric.fabric import star
+from difffabric.tuning.evaluation.evaluator import Evaluator
+from difffabric.tuning.objectives import Objective
 from difffabric.tuning.space import regroup
+from difffabric.tuning.verdict.whole import single_runs
+
+LARGER = Scenario(star(9), Traffic.of(range(1, 8), 0, 2e6), nic="hpcc-ns3")
 
 
 def watched(scenario, setting=None):
@@ -27,6 +32,19 @@ def test_padding_changes_no_array_and_a_larger_incast_compiles_no_loop():
     by_port = watched(scenario, regroup(scenario.setting, [scenario], "port"))
     np.testing.assert_allclose(by_port.cost_us, plain.cost_us, rtol=1e-3)
     with compilations() as seen:
-        larger = watched(Scenario(star(9), Traffic.of(range(1, 8), 0, 2e6), nic="hpcc-ns3"))
+        larger = watched(LARGER)
     assert larger.finished and len(larger.finish_us) == 7
     assert not [name for name in seen if "resume" in name or "begin" in name]
+
+
+@pytest.mark.slow
+def test_the_tuner_runs_an_edited_scenario_with_the_same_program_and_its_own_arrays():
+    def tuners_run(scenario):
+        return single_runs(Evaluator([scenario], None, Objective.of(), []), None)[0]
+
+    plain, padded = simulate(small.incast()), tuners_run(small.incast())
+    for name in ("finish_us", "port_peak_kb", "cost_us"):
+        np.testing.assert_allclose(getattr(padded, name), getattr(plain, name), rtol=1e-3)
+    with compilations() as seen:
+        larger = tuners_run(LARGER)
+    assert (len(larger.finish_us), len(larger.port_peak_kb), seen) == (7, 18, [])

@@ -27,7 +27,8 @@ from difffabric.tuning.optimizers.effort import Effort
 from difffabric.tuning.optimizers.search import Search
 from difffabric.tuning.optimizers.starts import quick_starts
 from difffabric.tuning.space import Space
-from difffabric.tuning.verdict.whole import reranked
+from difffabric.tuning.verdict.reranking import reranked
+from difffabric.tuning.verdict.whole import single_runs
 
 pytestmark = pytest.mark.slow
 QUICK = {"effort": 0.08, "method": "cma"}
@@ -124,10 +125,11 @@ def test_with_no_conditions_senders_still_start_out_of_step(monkeypatch):
 
 
 def test_descent_alone_improves_on_its_start():
-    knobs = ["kmin_kb", "kmax_kb"]  # with the timers too, the path is chaotic
-    found = tune(incast(), method="descent", knobs=knobs, starts=[], conditions=[], effort=0.1)
-    assert set(found.history["stage"]) == {"start", "descent"}
-    assert found.history["loss"].iloc[-3:].mean() < 0.9
+    """A single descent's path turns on rounding, and about one in three stalls on the way."""
+    options = {"knobs": ["kmin_kb", "kmax_kb"], "starts": [], "conditions": [], "effort": 0.2}
+    histories = [tune(incast(), method="descent", seed=n, **options).history for n in range(4)]
+    assert set(histories[0]["stage"]) == {"start", "descent"}
+    assert np.mean([each["loss"].iloc[-3:] for each in histories]) < 0.9
 
 
 def test_a_ports_threshold_has_a_slope_only_where_bytes_queue():
@@ -208,7 +210,7 @@ def test_the_whole_traffic_chooses_among_the_finalists():
     search = Search(evaluator, Space.of([scenario]), np.random.default_rng(0), Effort(100))
     never, quick = (search.space.adopt(each) for each in (NEVER, quick_starts(scenario)[0]))
     assert mean("cost_us", incast(8e6), never) > 1.5 * mean("cost_us", incast(8e6), quick)
-    assert reranked(search, [never, quick])[-1] == never
+    assert reranked(search, [never, quick], single_runs(evaluator, None))[-1] == never
 
 
 def test_the_gradient_is_taken_on_the_phase_that_marks_though_another_is_heavier():

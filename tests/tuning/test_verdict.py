@@ -1,5 +1,7 @@
 """Judging an answer: on the whole traffic and job by job, and with as few knobs as will do."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from tuning_support import incast
@@ -12,6 +14,7 @@ from difffabric.traffic import TrainingJob
 from difffabric.tuning import Condition
 from difffabric.tuning.conditions import around
 from difffabric.tuning.evaluation.evaluator import Evaluator
+from difffabric.tuning.evaluation.racing import race
 from difffabric.tuning.objectives import Objective
 from difffabric.tuning.optimizers.effort import Effort
 from difffabric.tuning.optimizers.search import Search
@@ -62,6 +65,29 @@ def test_a_gain_that_no_job_would_notice_means_keep():
     assert refusals.on_whole(evaluator, found, 0.01) is None
     evaluator, found = confirmation(two_jobs(), TODAY.replace(hai_mbps=201), Objective.of())
     assert "if a job is sure to gain 1.0%" in refusals.on_whole(evaluator, found, 0.01)
+
+
+@pytest.mark.parametrize(
+    ("change", "draws"), [({"hai_mbps": 201}, 3), ({"increase_timer_us": 50}, 12)]
+)
+def test_the_whole_traffic_is_run_no_further_once_a_gain_is_ruled_out(change, draws):
+    evaluator = Evaluator([two_jobs()], None, Objective.of(), [])
+    before, cannot_win = (
+        whole.single_runs(evaluator, None),
+        partial(refusals.cannot_win, evaluator, 0.01),
+    )
+    found = whole.confirmed(evaluator, TODAY.replace(**change), before, 12, cannot_win)
+    assert found.jobs["runs"].tolist() == [draws] * 2
+    assert evaluator.runs == 2 * draws
+
+
+def test_a_setting_that_cannot_win_a_race_is_dropped_after_meeting_each_condition():
+    conditions = [Condition(buffer=0.5), Condition(jitter_us=5), Condition(cnp_delay_us=4)]
+    evaluator = Evaluator([incast()], None, Objective.of(), conditions)
+    draws, settings = evaluator.survey(12), [SOONER, TODAY.replace(hai_mbps=201)]
+    leader, idle = race(evaluator, settings, draws, share=0.9)
+    assert (len(leader.condition), sorted(idle.condition)) == (12, [0, 1, 2, 3])
+    assert leader.change == pytest.approx(evaluator.score(settings, draws).change[0], abs=0.03)
 
 
 def test_the_steady_state_is_a_second_iteration_on_the_same_queue_pairs():

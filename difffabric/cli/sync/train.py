@@ -29,6 +29,10 @@ def command(
     rounds: Annotated[
         int | None, typer.Option(min=1, max=10**9, metavar="N", help="Train longer or shorter.")
     ] = None,
+    runs: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Runs in a round: 16, or more on a GPU."),
+    ] = None,
     learner: Annotated[str, typer.Option(help="q-lambda, or the paper's: rlp.")] = "q-lambda",
     polish: Annotated[
         bool, typer.Option(help="End q-lambda with evolution strategies on whole runs.")
@@ -66,6 +70,7 @@ def command(
             seed=numbers,
             learner=learner,
             rounds=rounds,
+            runs=runs,
             polish=polish,
             actions=actions,
             codesign=codesign,

@@ -19,6 +19,7 @@ MEMORY_RUNS = 30
 LEAST_TIME_PRICE = 0.1  # where the loss stands still, waiting must not be free
 SHARE_RANGE = (0.05, 1.0)
 SHARE_RATE = 0.025  # of its log, for each run
+SHARE_RUNS = 16  # more in a round steady the share, and move it no faster
 
 
 class Steps(NamedTuple):
@@ -72,7 +73,8 @@ class Pace(NamedTuple):
         The Q-network then comes to prefer smaller weights, until neither lean is the better.
         """
         longer = jnp.where(runs.diverged, 1, jnp.log(runs.ledger.pushes / self.run_pushes))
-        change = SHARE_RATE * (1 - 0.7 * done) * (runs.done * leans * longer.clip(-1, 1)).sum()
+        rate = SHARE_RATE * (1 - 0.7 * done) * min(SHARE_RUNS / len(leans), 1)
+        change = rate * (runs.done * leans * longer.clip(-1, 1)).sum()
         return self._replace(share=(self.share * jnp.exp(change)).clip(*SHARE_RANGE))
 
 

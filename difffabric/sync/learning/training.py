@@ -4,7 +4,8 @@ import hashlib
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ from difffabric import batch
 from difffabric.control.setting import Setting
 from difffabric.errors import InputError, at, unknown
 from difffabric.files import PathLike, claim
+from difffabric.sync.env import job as env
 from difffabric.sync.env.episode import Purpose
 from difffabric.sync.env.job import Job
 from difffabric.sync.env.ledger import Ledger, Rule
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
 
 LEARNERS: dict[str, Any] = {"q-lambda": QLambda, "rlp": Rlp}
 CHUNKS = 25  # of a training; after each, progress is reported and saved
+_MOST_RUNS = 256  # of each seed in a round, by default
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +79,7 @@ def train(
     seed: int | Sequence[int] = 0,
     learner: str = "q-lambda",
     rounds: int | None = None,
+    runs: int | None = None,
     features: Callable[[Ledger], Array] | None = None,
     reward: Callable[[Transition], Array] | None = None,
     actions: Sequence[Rule] | str | None = None,
@@ -87,7 +91,8 @@ def train(
 ) -> Trained:
     """Learn when to release workers. Several seeds run side by side, on every core and device.
 
-    Given several jobs, it learns one policy for them all.
+    Given several jobs, it learns one policy for them all. In each round `q-lambda` explores with
+    so many `runs` at once: by default 16, or on an accelerator up to 256, as its memory allows.
 
     `features`, `reward`, `actions` and `q_network` replace the learner's own; `actions="paper"`
     is the RLP paper's three, with every weight 1. With `polish`, the last rounds of `q-lambda`
@@ -99,7 +104,7 @@ def train(
     chosen = _learner(learner, reward, features=features, actions=actions, q_network=q_network)
     if len(jobs) != 1 and (not jobs or polish or codesign or not isinstance(chosen, QLambda)):
         raise InputError("give one job; or several to q-lambda, with no polish or co-design")
-    job = jobs[0]
+    job, chosen = jobs[0], _with_runs(chosen, runs, jobs, len(seeds))
     designer = CoDesign.of(job, chosen) if codesign else None
     polish = polish and isinstance(chosen, QLambda)
     chosen = AcrossJobs.of(chosen, len(jobs)) if len(jobs) > 1 else designer or chosen
@@ -160,6 +165,21 @@ def _learner(name: str, reward: Callable | None, **parts: Any) -> Any:
     usual = LEARNERS[name]()
     given = {part: value for part, value in parts.items() if value is not None}
     return LEARNERS[name](Agent(**vars(usual.agent) | given), reward or usual.reward)
+
+
+def _with_runs(learner: Learner, runs: int | None, jobs: list[Job], seeds: int) -> Any:
+    if not isinstance(learner, QLambda):
+        if runs is not None:
+            raise InputError("only q-lambda explores with several runs at once")
+        return learner
+    if runs is None:
+        key, shared = Purpose.TRAINING.key(0), max(math.ceil(seeds / jax.device_count()), 1)
+        states = (partial(jax.eval_shape, env.reset, job, key) for job in jobs)
+        fitting = min(batch.width(state, _MOST_RUNS * shared) for state in states) // shared
+        runs = max(fitting, learner.runs)
+    if not 1 <= runs <= 4096:
+        raise InputError(f"a round takes 1 to 4,096 runs, not {runs}")
+    return replace(learner, runs=runs)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,10 @@ from dataclasses import replace
 from itertools import cycle, product
 from typing import Any, Literal
 
+import jax
 import numpy as np
 
+from difffabric import batch
 from difffabric.control.law import RateLaw
 from difffabric.control.modes import is_built_in, law_of
 from difffabric.control.setting import Setting
@@ -15,7 +17,7 @@ from difffabric.engine.model import Model, per_port
 from difffabric.engine.results import Outcome, Result
 from difffabric.errors import InputError, unknown
 from difffabric.scenario import Scenario
-from difffabric.tuning.conditions import Condition, around, with_given
+from difffabric.tuning.conditions import Condition, around, out_of_step, with_given
 from difffabric.tuning.evaluation import runs
 from difffabric.tuning.evaluation.parts import Part
 from difffabric.tuning.evaluation.runs import Job
@@ -28,7 +30,10 @@ _POOLED = 24  # runs of the current setting under one condition, beyond which mo
 
 
 class Evaluator:
-    """Runs settings and scores them. `None` for a setting stands for each scenario's own."""
+    """Runs settings and scores them. `None` for a setting stands for each scenario's own.
+
+    `grouped` settings have thresholds by port. A search needs `jittered` starts: see `out_of_step`.
+    """
 
     def __init__(
         self,
@@ -40,6 +45,7 @@ class Evaluator:
         mode: str | RateLaw = "sampled",
         seed: int = 0,
         grouped: bool = False,
+        jittered: bool = False,
     ) -> None:
         if not scenarios or not all(isinstance(each, Scenario) for each in scenarios):
             raise InputError("give a scenario or a list of them; `load` reads one from a file")
@@ -51,7 +57,8 @@ class Evaluator:
         self.weights = shares(
             np.ones(len(scenarios)) if weights is None else weights, "the scenarios' weights"
         )
-        self.conditions = around(self.scenarios) if conditions is None else with_given(conditions)
+        named = around(self.scenarios) if conditions is None else with_given(conditions)
+        self.conditions = out_of_step(named) if jittered else named
         if len(laws := {each.setting.law for each in scenarios}) > 1:
             raise InputError(f"one setting cannot serve {' and '.join(sorted(laws))}: give one law")
         self.law = law_of(mode, scenarios[0].setting)
@@ -87,12 +94,24 @@ class Evaluator:
             grouped=self._grouped,
         )
 
-    def size_up(self) -> float:
-        """Run the current setting once. Gives a run's rough time, from its count of steps."""
+    def width_of(self, parts: Sequence[Part]) -> int:
+        """How many runs all devices take at once, if they are accelerators; else 1."""
+        jobs = (Job(p.model(Condition(), 0), self.for_engine(p, None), 0) for p in parts)
+        each = min(runs.width(job, self.law) for job in jobs)
+        return each if batch.on_cpu() else each * jax.device_count()
+
+    def size_up(self, known: Sequence[Result] = ()) -> float:
+        """Run the current setting once, unless each part's result is `known`. Gives a run's rough
+        time, from its count of steps.
+        """
         jobs, seconds = [(part, None, 0) for part in self.parts], 0.0
-        answers = self.run(jobs, lambda place: self.parts[place].model(Condition(), 0))
-        for part, (figures, result) in zip(self.parts, answers, strict=True):
-            part.current_us = float(figures[COMPLETION])
+        if known:
+            answers = [(float(result.completion_us), result) for result in known]
+        else:
+            found = self.run(jobs, lambda place: self.parts[place].model(Condition(), 0))
+            answers = [(float(figures[COMPLETION]), result) for figures, result in found]
+        for part, (completion_us, result) in zip(self.parts, answers, strict=True):
+            part.current_us = completion_us
             part.congestion = _congestion(result) if part.scenario.setting.heeds_marks else 1.0
             seconds += run_seconds(part.model(Condition(), 0), float(result.steps))
         return seconds

@@ -1,6 +1,7 @@
 """The tuner's two compiled programs: a scored run, and a gradient."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,14 +11,18 @@ from jaxtyping import Array, Float
 from difffabric import batch
 from difffabric.batch.grouping import run_in_groups, shape_of
 from difffabric.control.law import RateLaw
+from difffabric.control.modes import is_independent
 from difffabric.control.setting import Setting
 from difffabric.engine import loop
 from difffabric.engine.model import Model
 from difffabric.engine.results import Result
+from difffabric.engine.stacking import for_ports, in_usual_size, trimmed
 from difffabric.errors import InputError
 from difffabric.tuning.objectives import Custom, losses, measure
+from difffabric.tuning.optimizers.effort import GRADIENT_RUNS
 
 _STACK_BYTES = 2**28  # of the jobs that are stacked at once
+_WIDEST = 256  # runs; the host would take longer to prepare more than a device to run them
 
 
 class Job(NamedTuple):
@@ -57,6 +62,11 @@ def differentiated(job: Job, law: RateLaw, customs: tuple[Custom, ...]) -> Setti
     return jax.grad(loss)(job.setting)
 
 
+def width(job: Job, law: RateLaw) -> int:
+    """How many such runs each device takes at once."""
+    return batch.width(partial(loop.state_shapes, job.model, job.setting, law), _WIDEST)
+
+
 def run_all(
     program: Callable[..., Any],
     job_of: Callable[[int, int], Job],
@@ -77,15 +87,53 @@ def run_all(
         return jobs[index].model
 
     def run(indices: list[int], _: list[Model]) -> tuple[None, Any]:
-        job_bytes = 4 * sum(map(np.size, jax.tree.leaves(jobs[indices[0]])))
-        most = max(_STACK_BYTES // job_bytes, len(batch.lanes()))
-        for first in range(0, len(indices), most):
-            some = indices[first : first + most]
-            members = batch.stack([jobs[i] for i in some])
-            stacked = batch.spread(program, members, law, customs=customs)
-            for place, index in enumerate(some):
-                answers[index] = batch.take(stacked, place)
+        found = _run_alike(program, [jobs[index] for index in indices], law, customs)
+        for index, answer in zip(indices, found, strict=True):
+            answers[index] = answer
         return None, [widen and bool(answers[index][1].needs_room) for index in indices]
 
     run_in_groups(run, model_of, [shape_of(job.setting) for job in jobs])
     return answers
+
+
+def _run_alike(
+    program: Callable[..., Any], jobs: list[Job], law: RateLaw, customs: tuple[Custom, ...]
+) -> Iterator[Any]:
+    """Jobs of one shape. Their batches all have one width, so that one program serves."""
+    pads = is_independent(law) and not customs  # a user's objective would see the padding
+    padded = _in_usual_size(jobs) if pads else jobs
+    at_once = width(jobs[0], law)
+    at_once = max(at_once // GRADIENT_RUNS, 1) if program is differentiated else at_once
+    job_bytes = 4 * sum(map(np.size, jax.tree.leaves(padded[0])))
+    most = max(_STACK_BYTES // job_bytes, at_once * len(batch.lanes()))
+    for first in range(0, len(jobs), most):
+        members = batch.stack(padded[first : first + most])
+        stacked = batch.spread(program, members, law, width=at_once, customs=customs)
+        for place, job in enumerate(jobs[first : first + most]):
+            answer = batch.take(stacked, place)
+            yield _trimmed(answer, job.model) if pads else answer
+
+
+def _in_usual_size(jobs: list[Job]) -> list[Job]:
+    """Jobs on one draw share a model, but for its time limit, so each is padded once."""
+
+    def arrays(model: Model) -> tuple[int, ...]:
+        return id(model.network), id(model.schedule), id(model.routes)
+
+    distinct = {arrays(job.model): job.model for job in jobs}
+    padded = {key: in_usual_size(model) for key, model in distinct.items()}
+    return [
+        job._replace(
+            model=model._replace(limit_us=job.model.limit_us),
+            setting=for_ports(job.setting, model.network.ports),
+        )
+        for job in jobs
+        for model in [padded[arrays(job.model)]]
+    ]
+
+
+def _trimmed(answer: Any, model: Model) -> Any:
+    if isinstance(answer, Setting):
+        return for_ports(answer, model.network.ports)
+    figures, result = answer
+    return figures, trimmed(result, model)

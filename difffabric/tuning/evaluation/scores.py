@@ -1,8 +1,8 @@
 """From figures on many draws to one loss, its interval, and the limits that are broken."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -42,6 +42,19 @@ class Scores:
     weights: Float[np.ndarray, " scenario"]
     objective: Objective
     worst: bool
+
+    def of_setting(self, setting: int) -> Self:
+        return replace(self, figures=self.figures[[setting]], finished=self.finished[[setting]])
+
+    def with_draws_of(self, other: Self) -> Self:
+        """`other` are the same settings' scores on further draws."""
+        return replace(
+            self,
+            figures=np.concatenate([self.figures, other.figures], axis=1),
+            finished=np.hstack([self.finished, other.finished]),
+            current=np.concatenate([self.current, other.current]),
+            condition=np.concatenate([self.condition, other.condition]),
+        )
 
     @cached_property
     def changes(self) -> Float[np.ndarray, "setting draw"]:

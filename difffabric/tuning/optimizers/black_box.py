@@ -53,7 +53,7 @@ def evolution(search: Search, starts: Sequence[Setting]) -> None:
     from scipy.optimize import Bounds, differential_evolution
 
     losses, space = _losses(search, "evolution"), search.space
-    members = search.random.random((2 * _POPULATION, space.size))
+    members = search.random.random((2 * _POPULATION * search.effort.breadth, space.size))
     members[: len(starts)] = [space.encode(each) for each in starts]
     with suppress(_SpentError):
         differential_evolution(
@@ -73,7 +73,7 @@ def random_search(search: Search, starts: Sequence[Setting]) -> None:
     losses = _losses(search, "random")
     with suppress(_SpentError):
         while True:
-            losses(search.random.random((_POPULATION, search.space.size)))
+            losses(search.random.random((_POPULATION * search.effort.breadth, search.space.size)))
 
 
 def _losses(search: Search, stage: str) -> Callable[[Any], Any]:
@@ -106,8 +106,9 @@ def _cma(
         "CMA_diagonal": len(centre) > 1000,  # a full covariance would not fit the time or memory
         "maxstd": 0.35,
     }
-    if len(centre) <= 20:
-        options["popsize"] = _POPULATION if search.effort.runs > 300 else _POPULATION // 2
+    usual = _POPULATION if search.effort.depth > 300 else _POPULATION // 2
+    usual = usual if len(centre) <= 20 else 4 + int(3 * np.log(len(centre)))  # Hansen's default
+    options["popsize"] = usual * search.effort.breadth
     padded = np.pad(centre, (0, len(centre) < 2), constant_values=0.5)  # it needs two coordinates
     strategy = cma.CMAEvolutionStrategy(padded.clip(0.01, 0.99), sigma, options)
     while search.left > 0:

@@ -19,7 +19,7 @@ from difffabric.tuning.space import Point, Space
 
 RATE = 0.08  # of each knob's range, in the first step
 _LAST_RATE = 0.01
-_DITHER = 0.04
+_DITHER, _SCATTER = 0.04, 0.15  # likewise: of the point of a gradient, and of a further start
 _RACE, _KEPT_STARTS = 0.4, 2  # after this share of the steps, only so many starts go on
 _adam = optax.scale_by_adam(b1=0.7, b2=0.95)
 _init, _update = jax.jit(_adam.init), jax.jit(_adam.update)
@@ -76,12 +76,20 @@ class Descent:
         return np.concatenate(gradients)
 
 
+def scattered(search: Search, starts: Sequence[Setting]) -> list[Setting]:
+    """The starts, and random ones near each, so that they fill the search's breadth."""
+    space = search.space
+    points = np.tile([*map(space.encode, starts)], (search.effort.breadth - 1, 1))
+    moves = search.random.normal(0, _SCATTER, (len(points), len(space.names)))[:, space.axis_of]
+    return [*starts, *map(space.snap, np.clip(points + moves, 0, 1))]
+
+
 def descend(search: Search, starts: Sequence[Setting], runs: float) -> None:
     """The smooth law gives the direction. The sampled one scores each iterate, and a limit that
     it finds broken joins the next gradient's objective. Starts that fall behind are dropped.
     """
     objective, step_runs = search.evaluator.objective, GRADIENT_RUNS + search.effort.draws
-    kept = min(len(starts), _KEPT_STARTS)
+    kept = min(len(starts), _KEPT_STARTS * search.effort.breadth)
     steps = max(int(runs / step_runs / (_RACE * len(starts) + (1 - _RACE) * kept)), 2)
     descent, losses = Descent(search.evaluator, search.space, starts, steps), np.zeros(len(starts))
     for step in range(steps + 1):

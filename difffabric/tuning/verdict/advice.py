@@ -1,14 +1,24 @@
 """From a finished search to advice: change these knobs, or keep what you have."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 import pandas as pd
 
 from difffabric.control.setting import Setting
+from difffabric.engine.results import Result
 from difffabric.tuning.optimizers import choice
 from difffabric.tuning.optimizers.search import Search, distinct
 from difffabric.tuning.tuned import Tuned
-from difffabric.tuning.verdict import evidence, refusals, rollout, smallest, whole, wording
+from difffabric.tuning.verdict import (
+    evidence,
+    refusals,
+    reranking,
+    rollout,
+    smallest,
+    whole,
+    wording,
+)
 
 _STAGES = {"start": "best start", "descent": "after descent"}
 
@@ -22,14 +32,19 @@ def conclude(
 ) -> Tuned:
     """After an interruption, only the runs that the advice itself needs are made."""
     evaluator, scenarios = search.evaluator, search.evaluator.scenarios
-    full, finalists, by_size = _finalists(search, share, interrupted)
+    before = whole.single_runs(evaluator, None)
+    full, finalists, by_size = _finalists(search, before, share, interrupted)
     best, scores = choice.put_to_test(search, finalists)
     refusal, gain = refusals.on_unseen_draws(scores, scenarios, worth), scores.gain(1)
 
     search.announce("confirming")
-    before, confirmation = whole.single_runs(evaluator, None), None
+    confirmation = None
     if not refusal and any(map(whole.is_needed, scenarios)):
-        confirmation = whole.confirmed(evaluator, best, before, search.effort.unseen_draws)
+        cannot_win, draws = (
+            partial(refusals.cannot_win, evaluator, worth),
+            search.effort.unseen_draws,
+        )
+        confirmation = whole.confirmed(evaluator, best, before, draws, cannot_win)
         refusal = refusals.on_whole(evaluator, confirmation, worth)
         gain = confirmation.gain(evaluator) if any(each.phases for each in scenarios) else gain
     answer = scenarios[0].setting if refusal else best
@@ -99,7 +114,7 @@ def conclude(
 
 
 def _finalists(
-    search: Search, share: float, interrupted: bool
+    search: Search, before: Sequence[Result], share: float, interrupted: bool
 ) -> tuple[Setting, list[Setting], pd.DataFrame]:
     """The search's winner; the settings for the last test, in order; and the gain by size."""
     finalists, phased = (
@@ -108,10 +123,10 @@ def _finalists(
     )
     if interrupted:
         return finalists[0], finalists, pd.DataFrame(columns=smallest.COLUMNS)
-    finalists = whole.reranked(search, finalists) if phased else finalists
+    finalists = reranking.reranked(search, finalists, before) if phased else finalists
     full = finalists[0]
     enough, table = smallest.smallest_change(search, full, share)
     if phased:  # a knob that does nothing for the phases may matter to the whole
         spaced = [*enough[:2], *enough[2:][len(enough) // 3 :][:1]]  # and one of middle size
-        enough = whole.enough_on_whole(search, distinct([*spaced, full]), share)
+        enough = reranking.enough_on_whole(search, distinct([*spaced, full]), before, share)
     return full, distinct([*enough[:2], *finalists]), table

@@ -64,7 +64,7 @@ def on_whole(evaluator: Evaluator, confirmation: Confirmation, worth: float) -> 
         confirmation.jobs[confirmation.jobs["time_of"] != FIRST],
         confirmation.gain(evaluator),
     )
-    if objective.weights[objective.names.index("cost_us")] < 1:
+    if not _is_cost(objective):
         if gain.low < worth:
             changed = f"{objective.label} by {wording.interval(gain)}"
             return f"{found} improves {changed}, and a change is worth making from {worth:.1%} on."
@@ -78,6 +78,19 @@ def on_whole(evaluator: Evaluator, confirmation: Confirmation, worth: float) -> 
             f"if a job is sure to gain {worth:.1%}."
         )
     return f"{found} worsens cost by {-gain.mean:.1%}." if gain.mean < 0 else None
+
+
+def cannot_win(evaluator: Evaluator, worth: float, so_far: Confirmation) -> bool:
+    """Whether more runs on the whole traffic are in vain: a gain of `worth` is ruled out."""
+    if not all(so_far.finished):
+        return not so_far.finished[1]
+    if _is_cost(evaluator.objective):
+        return bool((so_far.jobs.loc[so_far.jobs["time_of"] != FIRST, "high"] < worth).all())
+    return so_far.gain(evaluator).high < worth
+
+
+def _is_cost(objective: Objective) -> bool:
+    return bool(objective.weights[objective.names.index("cost_us")] >= 1)
 
 
 def _lifted(objective: Objective, figure: int | np.integer) -> str:

@@ -10,9 +10,10 @@ import pandas as pd
 from jaxtyping import Array, Bool, Float
 
 from difffabric.control.knobs import KNOBS, THRESHOLDS, Knob
-from difffabric.control.law import Feedback, PerConnection, RateLaw
+from difffabric.control.law import Feedback, PerConnection, RateLaw, stalled_mbps
 from difffabric.control.nic import Behaviours
 from difffabric.control.setting import Setting
+from difffabric.engine.stacking import usual_size
 from difffabric.fabric.topology import Fabric
 from difffabric.scenario import Scenario
 from difffabric.tuning.evaluation.evaluator import Evaluator
@@ -35,8 +36,7 @@ class Rates(NamedTuple):
 
     @property
     def stalled_mbps(self) -> PerConnection:
-        old, new = (getattr(each, "stalled_mbps", 0.0) for each in (self.old, self.new))
-        return jnp.where(self.changed, new, old)
+        return jnp.where(self.changed, stalled_mbps(self.new), stalled_mbps(self.old))
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +47,7 @@ class HalfDone(RateLaw):
     old: Setting
     turn: Float[np.ndarray, " port"]  # from 0 to 1: how much of the rollout comes before it
 
+    independent = True
     knobs = (Knob("rolled_out", "", 0, (0, 1), 0.01, None, "the share of servers changed"),)
 
     @property
@@ -88,6 +89,18 @@ def stages(evaluator: Evaluator, answer: Setting, seeds: int) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=COLUMNS)
 
 
+def compile_stages(evaluator: Evaluator) -> None:
+    """What `stages` will need, by runs that end at once."""
+    for scenario in evaluator.scenarios:
+        _half_done(evaluator, scenario).compile_runs()
+
+
+def _half_done(evaluator: Evaluator, scenario: Scenario) -> Evaluator:
+    today, turn = regroup(scenario.setting, [scenario], "fabric"), turns(scenario.fabric)
+    law = HalfDone(evaluator.law, today, np.pad(turn, (0, usual_size(len(turn)) - len(turn))))
+    return Evaluator([scenario], None, evaluator.objective, [], mode=law, grouped=True)
+
+
 def _rows(evaluator: Evaluator, scenario: Scenario, answer: Setting, seeds: int) -> Iterator[tuple]:
     fabric, today, turn = scenario.fabric, scenario.setting, turns(scenario.fabric)
     if not fabric.marks.any():
@@ -116,8 +129,7 @@ def _rows(evaluator: Evaluator, scenario: Scenario, answer: Setting, seeds: int)
         mixed = {k: np.where(turn_of_group < switches, new[k], old[k]) for k in THRESHOLDS}
         return replace((new if nics else old).replace(**mixed), own={"rolled_out": np.array(nics)})
 
-    law = HalfDone(evaluator.law, regroup(today, [scenario], "fabric"), turn)
-    mixed = Evaluator([scenario], None, evaluator.objective, [], mode=law, grouped=True)
+    mixed = _half_done(evaluator, scenario)
     scores = mixed.compare([setting(*stage) for _, stage in wanted], mixed.draws(seeds))
     evaluator.runs += mixed.runs
     columns = [evaluator.objective.names.index(name) for name in ("completion_us", "paused_us")]

@@ -8,7 +8,8 @@ import pandas as pd
 
 from difffabric.control.knobs import THRESHOLDS
 from difffabric.control.setting import Setting
-from difffabric.tuning.evaluation.scores import Draw
+from difffabric.tuning.evaluation.racing import race
+from difffabric.tuning.evaluation.scores import Scores
 from difffabric.tuning.optimizers.search import Search, distinct
 from difffabric.tuning.space import put_back
 
@@ -33,12 +34,14 @@ def smallest_change(search: Search, full: Setting, share: float) -> Smallest:
     parts = {"NICs alone": switch, "switches alone": nic} if switch and nic else {}
     draws = evaluator.survey(max(search.effort.unseen_draws // 2, 2))
     settings = [*nested, *(put_back(full, back, today) for back in parts.values())]
-    table = _scored(search, settings, draws).assign(change=[FEWEST] * len(nested) + list(parts))
+    table = _scored(search, settings, race(evaluator, settings, draws, share))
+    table["change"] = [FEWEST] * len(nested) + list(parts)
 
     def score_too(more: list[Setting]) -> pd.DataFrame:
         nonlocal table
         settings.extend(more)
-        rows = _scored(search, more, draws).assign(change=FEWEST)
+        scores = race(evaluator, more, draws, share, _best_gain(table))
+        rows = _scored(search, more, scores).assign(change=FEWEST)
         table = pd.concat([table, rows], ignore_index=True)
         return table[-len(more) :]
 
@@ -58,19 +61,16 @@ def smallest_change(search: Search, full: Setting, share: float) -> Smallest:
     return Smallest([settings[index] for index in chosen], shown[COLUMNS].reset_index(drop=True))
 
 
-def _scored(search: Search, settings: Sequence[Setting], draws: Sequence[Draw]) -> pd.DataFrame:
-    scores, changed = (
-        search.evaluator.score(settings, draws),
-        [*map(search.space.changed, settings)],
-    )
+def _scored(search: Search, settings: Sequence[Setting], scores: Sequence[Scores]) -> pd.DataFrame:
     return pd.DataFrame(
         {
-            "knobs": [*map(len, changed)],
-            "gain": -np.expm1(scores.change) + 0.0,
-            "loss": search.losses(scores),
-            "within_limits": scores.fault() == 0,
-            "changed": [", ".join(each) for each in changed],
+            "knobs": len(changed),
+            "gain": -np.expm1(own.change[0]) + 0.0,
+            "loss": search.losses(own)[0],
+            "within_limits": own.fault()[0] == 0,
+            "changed": ", ".join(changed),
         }
+        for changed, own in zip(map(search.space.changed, settings), scores, strict=True)
     )
 
 

@@ -4,8 +4,9 @@ Phases start with fresh rates and never overlap, so a setting that gains on them
 on the whole, or pause much more.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -24,14 +25,14 @@ from difffabric.tuning.evaluation.evaluator import Evaluator
 from difffabric.tuning.evaluation.parts import Part
 from difffabric.tuning.evaluation.scores import CONFIDENCE, Gain
 from difffabric.tuning.optimizers.effort import run_seconds
-from difffabric.tuning.optimizers.search import Search, distinct
 
 JOB_COLUMNS = ["scenario", "job", "time_of", "before_us", "after_us", "gain", "low", "high", "runs"]
 STEADY, FIRST, ITERATION, TRANSFER = "steady iteration", "first iteration", "iteration", "transfer"
 ANY_PATHS = Condition("other ECMP draws", other_paths=True)
-_ROUND_S = 200  # of one core, roughly, for each round on the whole traffic
-_LEAST = 4  # finalists or draws in a round, however long a run is
+ROUND_S = 200  # of one core, roughly, for each round on the whole traffic
+LEAST_RUNS = 4  # finalists or draws in a round, however long a run is
 _MOST_DRAWS = 24
+_LEAST_TO_GIVE_UP = 3  # draws
 
 
 class Confirmation(NamedTuple):
@@ -67,39 +68,6 @@ def is_needed(scenario: Scenario) -> bool:
     return bool(scenario.phases) or len(jobs) > 1 or len(jobs[0].iterations) > 0
 
 
-def reranked(search: Search, finalists: Sequence[Setting]) -> list[Setting]:
-    """The finalists and the earlier stages' leaders, best first on the whole traffic as given."""
-    leaders = [
-        each.setting
-        for places in (slice(1), slice(1, 3))
-        for stage in dict.fromkeys(each.stage for each in search.tried)
-        for each in search.best(3, stage)[places]
-        if each.change < 0 and not each.fault
-    ]
-    settings = distinct([finalists[0], *leaders[:2], *finalists[1:], *leaders[2:]])
-    loss = _losses(search, settings)
-    return [settings[index] for index in np.argsort(loss, kind="stable")]
-
-
-def enough_on_whole(search: Search, settings: Sequence[Setting], share: float) -> list[Setting]:
-    """Those that have this share of the best one's gain on the whole traffic too, in order."""
-    gain = -np.expm1(_losses(search, settings))
-    least = min(share * gain.max(), gain.max())
-    return [settings[index] for index in np.flatnonzero(gain >= least).tolist()]
-
-
-def _losses(search: Search, settings: Sequence[Setting]) -> np.ndarray:
-    """Of as many settings as one round has time for."""
-    search.announce("whole traffic")
-    evaluator = search.evaluator.on_whole()
-    runs = _ROUND_S / evaluator.size_up()
-    settings = settings[: max(int(runs), _LEAST)]
-    draws = evaluator.draws(int(np.clip(runs / len(settings), 1, min(search.effort.seeds + 1, 3))))
-    loss = search.losses(evaluator.score(settings, draws))
-    search.evaluator.runs += evaluator.runs
-    return loss
-
-
 def single_runs(evaluator: Evaluator, answer: Setting | None) -> list[Result]:
     """One run of each scenario's whole traffic as given."""
     own = {part.scenario: part for part in evaluator.parts}
@@ -115,7 +83,11 @@ def single_runs(evaluator: Evaluator, answer: Setting | None) -> list[Result]:
 
 
 def confirmed(
-    evaluator: Evaluator, answer: Setting, before: Sequence[Result], most_draws: int = _MOST_DRAWS
+    evaluator: Evaluator,
+    answer: Setting,
+    before: Sequence[Result],
+    most_draws: int = _MOST_DRAWS,
+    cannot_win: Callable[[Confirmation], bool] = lambda so_far: False,
 ) -> Confirmation:
     """`before` are `single_runs`, whose lengths set the number of draws."""
     parts = [Part(in_steady_state(each), owner) for owner, each in enumerate(evaluator.scenarios)]
@@ -123,33 +95,50 @@ def confirmed(
         2 * run_seconds(build(run._scenario()), float(run.steps)) * _repeats(run._scenario())
         for run in before
     )
-    count = int(np.clip(_ROUND_S / pair_s, _LEAST, np.clip(most_draws, _LEAST, _MOST_DRAWS)))
-    figures, finished, times = [], [], []
-    for _, seed in evaluator.draws(count, 0):  # a draw at a time, as its results are large
-        jobs = [(part, setting, seed) for setting in (None, answer) for part in parts]
-        answers = evaluator.run(jobs, lambda i, jobs=jobs: jobs[i][0].model(ANY_PATHS, jobs[i][2]))  # type: ignore[misc]
-        figures.append([values for values, _ in answers])
-        finished.append([bool(result.finished) for _, result in answers])
-        times.append(
-            [
-                times_us([job for _, job in timed(scenario)], result.start_us, result.finish_us)
-                for scenario, (_, result) in zip(2 * evaluator.scenarios, answers, strict=True)
-            ]
-        )
-    evaluator.runs += 2 * count
-    rows = []
-    for owner, scenario in enumerate(evaluator.scenarios):
-        old, new = (
-            np.array([each[place] for each in times]) for place in (owner, owner + len(parts))
-        )
+    count = int(np.clip(ROUND_S / pair_s, LEAST_RUNS, np.clip(most_draws, LEAST_RUNS, _MOST_DRAWS)))
+    seeds, runs = [seed for _, seed in evaluator.draws(count, 0)], list[_Timed]()
+    at_once = max(evaluator.width_of(parts) // 2, 1)  # draws; their results are large
+    for done in range(at_once, count + at_once, at_once):
+        runs += _timed_runs(evaluator, parts, answer, seeds[done - at_once : done])
+        if done >= _LEAST_TO_GIVE_UP and cannot_win(_confirmation(evaluator.scenarios, runs)):
+            break
+    return _confirmation(evaluator.scenarios, runs)
+
+
+class _Timed(NamedTuple):
+    figures: Float[np.ndarray, " figure"]
+    finished: bool
+    times_us: Float[np.ndarray, " job"]
+
+
+def _timed_runs(
+    evaluator: Evaluator, parts: Sequence[Part], answer: Setting, seeds: Sequence[int]
+) -> list[_Timed]:
+    """For each seed, the current setting's run of each part, and then the answer's."""
+    jobs = [(part, setting, seed) for seed in seeds for setting in (None, answer) for part in parts]
+    model = cache(lambda part, seed, pool_scale: part.model(ANY_PATHS, seed))
+    answers = evaluator.run(jobs, lambda i: model(jobs[i][0], jobs[i][2], jobs[i][0].pool_scale))
+    evaluator.runs += 2 * len(seeds)
+    return [
+        _Timed(figures, bool(result.finished), times_us(own, result.start_us, result.finish_us))
+        for (part, _, _), (figures, result) in zip(jobs, answers, strict=True)
+        for own in [[job for _, job in timed(evaluator.scenarios[part.owner])]]
+    ]
+
+
+def _confirmation(scenarios: Sequence[Scenario], runs: Sequence[_Timed]) -> Confirmation:
+    figures, finished, times = zip(*runs, strict=True)
+    rows, each_draw = [], 2 * len(scenarios)
+    for owner, scenario in enumerate(scenarios):
+        old, new = (np.array(times[first::each_draw]) for first in (owner, owner + len(scenarios)))
         with np.errstate(invalid="ignore", divide="ignore"):
             gains = 1 - new / old
         rows += [
-            (scenario.name, job.name, what, old[:, i].mean(), new[:, i].mean(), *gain, count)
+            (scenario.name, job.name, what, old[:, i].mean(), new[:, i].mean(), *gain, len(old))
             for i, (what, job) in enumerate(timed(scenario))
             for gain in [mean_gain(gains[:, i])]
         ]
-    shape = (count, 2, len(parts))
+    shape = (len(runs) // each_draw, 2, len(scenarios))
     was, now = np.reshape(finished, shape).all(axis=(0, 2)).tolist()
     by_setting = np.reshape(figures, (*shape, -1)).swapaxes(0, 1).astype(float)
     return Confirmation(pd.DataFrame(rows, columns=JOB_COLUMNS), by_setting, (was, now))

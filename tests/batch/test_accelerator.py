@@ -1,0 +1,101 @@
+"""What is done differently on an accelerator, tried on whatever device is here."""
+
+import jax
+import numpy as np
+import pytest
+import small
+from sync_support import tiny_job
+from tuning_support import incast
+
+from difffabric import InputError, batch, build, simulate, sync, tune
+from difffabric.batch import sizing
+from difffabric.control.dcqcn.sampled import Sampled
+from difffabric.engine import indexing, loop
+from difffabric.sync.learning import training
+from difffabric.sync.learning.qlambda import QLambda
+
+GIB = 2**30
+
+
+@pytest.fixture
+def device_of(monkeypatch):
+    """Sizes batches as for an accelerator with so many bytes."""
+
+    def pretend(memory_bytes):
+        monkeypatch.setattr(sizing, "on_cpu", lambda: False)
+        monkeypatch.setattr(sizing, "device_bytes", lambda: memory_bytes)
+
+    return pretend
+
+
+@pytest.mark.parametrize(("memory", "width"), [(80 * GIB, 256), (12 * GIB, 64), (2**20, 1)])
+def test_a_batchs_states_take_a_128th_of_the_memory(device_of, memory, width):
+    device_of(memory)
+    assert batch.width(lambda: np.empty(2**18, np.float32), most=256) == width
+
+
+@pytest.mark.parametrize("size", [7, 1000])  # a table, and a scatter
+def test_sums_and_maxima_by_port_are_numpys(monkeypatch, size):
+    monkeypatch.setattr(indexing, "on_cpu", lambda: False)
+    random = np.random.default_rng(0)
+    index, values = random.integers(size - 1, size=(3, 40)), random.random(40, np.float32)
+    sums, most = np.zeros((2, size))
+    np.add.at(sums, index, np.tile(values, (3, 1)))
+    np.maximum.at(most, index, np.tile(values, (3, 1)))
+    assert indexing.segment_sum(index, values, size) == pytest.approx(sums, rel=1e-5)
+    assert indexing.segment_max(index, values, size) == pytest.approx(most)
+
+
+@pytest.mark.slow
+def test_an_accelerators_step_has_no_branch_and_gives_the_same_run(monkeypatch):
+    scenario = small.incast(buffer_bytes=2**20)
+
+    def cost_and_pauses(model, setting):
+        graph, run = loop.begin(model, setting, 0, Sampled(), None, None)
+        result = loop.end(model, graph, loop.resume(model, graph, run))
+        return result.cost_us, result.paused_us
+
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "gpu")
+        traced = jax.jit(cost_and_pauses).trace(build(scenario), scenario.setting)
+    assert " cond[" not in str(traced.jaxpr)
+    usual, ours = simulate(scenario), traced.lower().compile()(build(scenario), scenario.setting)
+    assert usual.paused_us > 0
+    np.testing.assert_allclose(ours, (usual.cost_us, usual.paused_us), rtol=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["descent", "cma"])
+def test_a_wide_search_tries_more_in_as_many_rounds_of_one_width(monkeypatch, device_of, method):
+    options = {"effort": 0.08, "method": method, "conditions": []}
+    monkeypatch.setattr(sizing, "on_cpu", lambda: True)
+    narrow, spread, widths = tune(incast(), **options), batch.spread, set()
+
+    def one_at_a_time(program, *arguments, width, **static):
+        widths.add((program.__name__, width))
+        return spread(program, *arguments, **static)
+
+    device_of(80 * GIB)
+    monkeypatch.setattr(batch, "spread", one_at_a_time)
+    monkeypatch.setattr(batch, "on_cpu", lambda: False)
+    wide = tune(incast(), **options)
+    rounds = [
+        each.history.query("stage == @method").groupby("step").size() for each in (narrow, wide)
+    ]
+    assert widths - {("differentiated", 32)} == {("scored", 256)}
+    assert rounds[1].iloc[0] == 8 * rounds[0].iloc[0]
+    assert len(rounds[1]) == pytest.approx(len(rounds[0]), abs=3)
+    assert wide.gain.mean > narrow.gain.mean - 0.05
+
+
+def test_training_explores_with_more_runs_and_shares_the_device_among_seeds(device_of):
+    def runs(seeds):
+        return training._with_runs(QLambda(), None, [tiny_job()], seeds * jax.device_count()).runs
+
+    state = jax.eval_shape(sync.reset, tiny_job(), jax.random.key(0))
+    state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+    for fitting, expected in {4: (16, 16), 300: (256, 64), 2000: (256, 256)}.items():
+        device_of(128 * fitting * state_bytes)
+        assert (runs(seeds=1), runs(seeds=4)) == expected
+    with pytest.raises(InputError, match="only q-lambda"):
+        sync.train(tiny_job(), learner="rlp", runs=32)
