@@ -20,6 +20,7 @@ from difffabric.tuning.optimizers.effort import Effort
 from difffabric.tuning.optimizers.search import Search
 from difffabric.tuning.space import Space
 from difffabric.tuning.verdict import refusals, rollout, whole
+from difffabric.tuning.verdict.advice import last_test
 from difffabric.tuning.verdict.smallest import smallest_change
 
 TODAY = incast().setting
@@ -104,15 +105,30 @@ def test_the_steady_state_is_a_second_iteration_on_the_same_queue_pairs():
     }
 
 
-def test_the_fewest_knobs_that_give_the_gain_are_advised():
+def search_of_incast():
     evaluator = Evaluator([incast()], None, Objective.of(), [])
-    search = Search(evaluator, Space.of([incast()]), np.random.default_rng(0), Effort(1000))
+    return Search(evaluator, Space.of([incast()]), np.random.default_rng(0), Effort(1000))
+
+
+def test_the_fewest_knobs_that_give_the_gain_are_advised():
     idle = {"hai_mbps": 201, "ai_mbps": 21, "min_rate_mbps": 1001, "kmax_kb": 1601}
-    enough, table = smallest_change(search, SOONER.replace(**idle), 0.9)
+    enough, reserves, table = smallest_change(search_of_incast(), SOONER.replace(**idle), 0.9)
     assert enough[0] == SOONER
+    assert reserves[0]["increase_timer_us"] == 50
     shares = table.set_index("change")["share"]
     assert shares["NICs alone"] > 0.9 and abs(shares["switches alone"]) < 0.2
     assert table["knobs"].tolist() == [1, 2, 3, 4, 5, 1, 4]
+
+
+def test_a_reserve_is_advised_only_if_the_finalists_break_a_limit_and_it_is_worth_adopting():
+    slower, idle = TODAY.replace(increase_timer_us=3000), TODAY.replace(hai_mbps=201)
+
+    def chosen(finalist, reserve):
+        return last_test(search_of_incast(), [finalist], [reserve], worth=0.01).setting
+
+    assert chosen(slower, SOONER) == SOONER
+    assert chosen(slower, idle) == slower
+    assert chosen(SOONER, SOONER.replace(hai_mbps=201)) == SOONER
 
 
 @pytest.mark.slow

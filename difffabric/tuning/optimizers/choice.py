@@ -8,7 +8,7 @@ from difffabric.control.setting import Setting
 from difffabric.tuning.evaluation.scores import Draw, Scores
 from difffabric.tuning.optimizers.search import Search, distinct
 
-_MARGIN = 1.0  # standard errors by which a finalist must keep its limits, to keep them again
+MARGIN = 1.0  # standard errors by which a finalist must keep its limits, to keep them again
 _TRIALS = 4  # finalists that may take the last test, if those before them break a limit
 
 
@@ -40,7 +40,7 @@ def ranked(search: Search) -> list[Setting]:
     while True:
         search.announce("final choice")
         scores = evaluator.score(settings, _meeting(search, len(settings)))
-        loss = scores.change + search.penalty * scores.fault(_MARGIN)
+        loss = scores.change + search.penalty * scores.fault(MARGIN)
         order = np.lexsort([loss, scores.fault() > 0])
         settings = [settings[index] for index in order]
         if len(settings) < search.effort.finalists or len(settings) <= _TRIALS:

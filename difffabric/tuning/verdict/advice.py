@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -23,6 +24,13 @@ from difffabric.tuning.verdict import (
 _STAGES = {"start": "best start", "descent": "after descent"}
 
 
+class _Finalists(NamedTuple):
+    full: Setting  # the search's winner
+    settings: list[Setting]  # for the last test, in order
+    reserves: list[Setting]  # smaller gains, should all of those break a limit
+    by_size: pd.DataFrame
+
+
 def conclude(
     search: Search,
     presets: Mapping[str, Setting],
@@ -33,8 +41,8 @@ def conclude(
     """After an interruption, only the runs that the advice itself needs are made."""
     evaluator, scenarios = search.evaluator, search.evaluator.scenarios
     before = whole.single_runs(evaluator, None)
-    full, finalists, by_size = _finalists(search, before, share, interrupted)
-    best, scores = choice.put_to_test(search, finalists)
+    full, finalists, reserves, by_size = _finalists(search, before, share, interrupted)
+    best, scores = last_test(search, finalists, reserves, worth)
     refusal, gain = refusals.on_unseen_draws(scores, scenarios, worth), scores.gain(1)
 
     search.announce("confirming")
@@ -71,7 +79,7 @@ def conclude(
     if any(each.phases for each in scenarios) and seeds:
         reasons.append("The figures from here on are for the condensed phases.")
     if not refusal:
-        reasons += wording.size(by_size, changes)
+        reasons += wording.size(by_size, changes, is_reserve=best in reserves)
         reasons += rollout.advice(stages)
     reasons += wording.reasons(changes, what_if, before, bool(refusal))
     reasons += [] if refusal else wording.prices(scores, scenarios, answer)
@@ -113,20 +121,32 @@ def conclude(
     )
 
 
+def last_test(
+    search: Search, finalists: list[Setting], reserves: list[Setting], worth: float
+) -> choice.Trial:
+    """If the finalists all break a limit, a reserve that is worth adopting takes their place."""
+    first = choice.put_to_test(search, finalists)
+    if not (first.scores.fault()[1] and reserves):
+        return first
+    second = choice.put_to_test(search, reserves)
+    refusal = refusals.on_unseen_draws(second.scores, search.evaluator.scenarios, worth)
+    return first if refusal else second
+
+
 def _finalists(
     search: Search, before: Sequence[Result], share: float, interrupted: bool
-) -> tuple[Setting, list[Setting], pd.DataFrame]:
-    """The search's winner; the settings for the last test, in order; and the gain by size."""
+) -> _Finalists:
     finalists, phased = (
         choice.ranked(search),
         any(each.phases for each in search.evaluator.scenarios),
     )
     if interrupted:
-        return finalists[0], finalists, pd.DataFrame(columns=smallest.COLUMNS)
+        return _Finalists(finalists[0], finalists, [], pd.DataFrame(columns=smallest.COLUMNS))
     finalists = reranking.reranked(search, finalists, before) if phased else finalists
     full = finalists[0]
-    enough, table = smallest.smallest_change(search, full, share)
+    enough, safe, table = smallest.smallest_change(search, full, share)
     if phased:  # a knob that does nothing for the phases may matter to the whole
         spaced = [*enough[:2], *enough[2:][len(enough) // 3 :][:1]]  # and one of middle size
         enough = reranking.enough_on_whole(search, distinct([*spaced, full]), before, share)
-    return full, distinct([*enough[:2], *finalists]), table
+    first = distinct([*enough[:2], *finalists])
+    return _Finalists(full, first, [each for each in safe if each not in first], table)

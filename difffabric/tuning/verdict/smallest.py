@@ -10,6 +10,7 @@ from difffabric.control.knobs import THRESHOLDS
 from difffabric.control.setting import Setting
 from difffabric.tuning.evaluation.racing import race
 from difffabric.tuning.evaluation.scores import Scores
+from difffabric.tuning.optimizers.choice import MARGIN
 from difffabric.tuning.optimizers.search import Search, distinct
 from difffabric.tuning.space import put_back
 
@@ -20,6 +21,7 @@ _NOISE = 0.003  # a gain this near the wanted one counts as reaching it
 
 class Smallest(NamedTuple):
     settings: list[Setting]  # those that give enough of the gain, fewest knobs first
+    reserves: list[Setting]  # those that gain, and keep the limits with room to spare; best first
     table: pd.DataFrame
 
 
@@ -56,9 +58,14 @@ def smallest_change(search: Search, full: Setting, share: float) -> Smallest:
     most = _best_gain(table)
     table["share"] = table["gain"] / most if most > 0 else np.nan
     chosen = _enough(table, share).index
+    reserves = table[table["safe"] & (table["gain"] > _NOISE)].sort_values("loss").index
     shown = table.sort_values(["knobs", "loss"]).drop_duplicates(["change", "knobs"])
     shown = shown.sort_values("change", key=lambda names: names != FEWEST, kind="stable")
-    return Smallest([settings[index] for index in chosen], shown[COLUMNS].reset_index(drop=True))
+    return Smallest(
+        [settings[index] for index in chosen],
+        [settings[index] for index in reserves],
+        shown[COLUMNS].reset_index(drop=True),
+    )
 
 
 def _scored(search: Search, settings: Sequence[Setting], scores: Sequence[Scores]) -> pd.DataFrame:
@@ -68,6 +75,7 @@ def _scored(search: Search, settings: Sequence[Setting], scores: Sequence[Scores
             "gain": -np.expm1(own.change[0]) + 0.0,
             "loss": search.losses(own)[0],
             "within_limits": own.fault()[0] == 0,
+            "safe": own.fault(MARGIN)[0] == 0,
             "changed": ", ".join(changed),
         }
         for changed, own in zip(map(search.space.changed, settings), scores, strict=True)

@@ -82,7 +82,7 @@ def on_whole(evaluator: Evaluator, scores: Scores, whole: Confirmation) -> Itera
         )
 
 
-def size(by_size: pd.DataFrame, changes: pd.DataFrame) -> Iterator[str]:
+def size(by_size: pd.DataFrame, changes: pd.DataFrame, is_reserve: bool) -> Iterator[str]:
     """What the advised knobs give of the gain, and each part of the full change alone."""
     if not (len(by_size) and by_size["share"].notna().all()):
         return
@@ -90,11 +90,13 @@ def size(by_size: pd.DataFrame, changes: pd.DataFrame) -> Iterator[str]:
     advised = by_size[[{*each.split(", ")} == {*changes["knob"]} for each in by_size["changed"]]]
     if len(advised) and len(changes) < most:
         part = min(advised["share"].iloc[0], 1)
-        rest = "; `--share 100%` asks for all of it" if part < 0.99 else ""
+        rest = "; `--share 100%` asks for all of it" if part < 0.99 and not is_reserve else ""
         yield (
             f"The search changed {_count(most)}, and the advice has {len(changes)}, with "
             f"{part:.0%} of the best gain{rest}."
         )
+    if is_reserve:
+        yield "The first choices broke a limit on unseen draws, and this change keeps them all."
     shares = by_size.set_index("change")["share"]
     if "NICs alone" in shares:
         yield (
