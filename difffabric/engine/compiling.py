@@ -41,7 +41,9 @@ def options() -> dict[str, Any]:
 
 
 def jit(function: Callable[..., Any], static_argnames: tuple[str, ...] = ()) -> Callable[..., Any]:
-    """`jax.jit`. Only the outermost program can have options, so inside another it has none."""
+    """`jax.jit`. Only the outermost program can have options, so under a caller's `jit`, `vmap` or
+    `grad` it has none.
+    """
     inner = jax.jit(function, static_argnames=static_argnames)
 
     @cache
@@ -50,7 +52,7 @@ def jit(function: Callable[..., Any], static_argnames: tuple[str, ...] = ()) -> 
 
     @wraps(function)
     def call(*arguments: Any, **named: Any) -> Any:
-        return (inner if is_traced() else outermost())(*arguments, **named)
+        return (inner if is_traced(arguments, named) else outermost())(*arguments, **named)
 
     return call
 

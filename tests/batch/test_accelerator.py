@@ -80,7 +80,7 @@ def test_a_wide_search_tries_more_in_as_many_rounds_of_one_width(monkeypatch, de
     monkeypatch.setattr(batch, "on_cpu", lambda: False)
     wide = tune(incast(), **options)
     rounds = [
-        each.history.query("stage == @method").groupby("step").size() for each in (narrow, wide)
+        each.history.query(f"stage == {method!r}").groupby("step").size() for each in (narrow, wide)
     ]
     assert widths - {("differentiated", 32)} == {("scored", 256)}
     assert rounds[1].iloc[0] == 8 * rounds[0].iloc[0]

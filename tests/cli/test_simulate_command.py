@@ -172,6 +172,19 @@ def test_a_loop_with_a_long_reduction_calls_no_library(nested, tmp_path, monkeyp
     assert bool(dumped) != nested and "ynn_fusion" not in "".join(dumped)
 
 
+@pytest.mark.parametrize(
+    "slope",
+    [
+        jax.grad,
+        lambda f: jax.grad(lambda x: jax.vmap(f)(x[None])[0]),
+        lambda f: lambda x: jax.linearize(f, x)[1](1.0),
+    ],
+    ids=["grad", "grad of vmap", "linearize"],
+)
+def test_a_program_with_options_can_be_differentiated_outside_any_jit(slope):
+    assert slope(compiling.jit(lambda x: x * x))(jax.numpy.array(3.0)) == 6
+
+
 def test_the_library_warns_where_jax_is_slow_without_flags(monkeypatch, recwarn):
     monkeypatch.setattr(jax, "__version__", "0.10.2")
     monkeypatch.setenv("XLA_FLAGS", backend.xla_flags("", "0.10.2"))
