@@ -51,6 +51,7 @@ def train_law(
         raise InputError("training needs at least one step, and one scenario in a batch")
     if any(each.setting.groups for each in scenarios):
         raise InputError("training takes thresholds for the whole fabric, not by group")
+    law = jax.tree.map(np.asarray, law)  # a weak type would turn strong, and compile again
     wanted, random, count = Objective.of(objective), np.random.default_rng(seed), len(scenarios)
     settings = batch.stack([per_port(each, each.setting) for each in scenarios])
     jobs = Job(stack(scenarios), settings, np.arange(count), np.tile(wanted.weights, (count, 1)))  # type: ignore[arg-type]

@@ -10,6 +10,7 @@ import optax
 import pytest
 import small
 from cli_support import run
+from compiles import compilations
 from tuning_support import incast
 
 import difffabric
@@ -58,7 +59,7 @@ def test_smooth_mode_stays_near_sampled_mode():
     assert 0.6 < min(ratios) <= max(ratios) < 1.1  # it is optimistic
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_stacked_scenarios_of_two_sizes_run_as_they_do_alone():
     wider = difffabric.Scenario(
         difffabric.fabric.star(7), difffabric.Traffic.of(range(1, 7), 0, 1e6), nic="hpcc-ns3"
@@ -99,7 +100,9 @@ class OneRate(RateLaw):
 @pytest.mark.slow
 def test_training_finds_the_fair_share_of_four_senders():
     adam = optax.adam(optax.linear_schedule(0.2, 0.01, 40), b1=0.5)
-    law, history = train_law(OneRate(0.0), [incast()], steps=40, batch_size=1, optimizer=adam)
+    with compilations() as compiled:
+        law, history = train_law(OneRate(0.0), [incast()], steps=40, batch_size=1, optimizer=adam)
+    assert compiled.count("jit(_block)") == 1
     assert np.exp(law.log_share) == pytest.approx(1 / 4, rel=0.1)
     assert history.iloc[0] == 0 and history.iloc[-1] < -0.4
 
