@@ -64,7 +64,7 @@ def test_an_accelerators_step_has_no_branch_and_gives_the_same_run(monkeypatch):
     np.testing.assert_allclose(ours, (usual.cost_us, usual.paused_us), rtol=0.01)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("method", ["descent", "cma"])
 def test_a_wide_search_tries_more_in_as_many_rounds_of_one_width(monkeypatch, device_of, method):
     options = {"effort": 0.08, "method": method, "conditions": []}

@@ -94,7 +94,7 @@ def test_a_part_with_one_wrong_byte_is_not_believed(tmp_path):
         assert file.resume() is None
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_damaged_program_in_the_cache_is_replaced(tmp_path):
     (path := tmp_path / "s.toml").write_text(small.INCAST_TOML)
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}

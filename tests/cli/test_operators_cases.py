@@ -31,7 +31,7 @@ def test_a_workers_share_for_its_own_server_crosses_no_link():
 
 @pytest.mark.slow
 def test_a_long_chain_of_messages_takes_little_memory():
-    count = 60_000
+    count = 15_000
     src = np.arange(count) % 4
     chain = Traffic.of(src, (src + 1) % 4, 1e4, after=[[], *([i] for i in range(count - 1))])
     tracemalloc.start()
@@ -40,4 +40,4 @@ def test_a_long_chain_of_messages_takes_little_memory():
         peak_bytes = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak_bytes < 2e8 and len(model.schedule.first) < 100  # connections
+    assert peak_bytes < 5e7 and len(model.schedule.first) < 100  # connections

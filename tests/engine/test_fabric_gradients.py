@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from compiles import quick_jit
 
 from difffabric import Scenario, Setting, Traffic, build, run
 from difffabric.fabric import star
@@ -40,6 +41,7 @@ def differences(function, step):
     )
 
 
+@pytest.mark.thorough
 def test_the_exact_gradient_is_the_derivative_in_either_mode():
     with jax.enable_x64():
         scenario = two_waves(1_000_373, overlap=True)  # no size ends just where a packet does
@@ -49,17 +51,17 @@ def test_the_exact_gradient_is_the_derivative_in_either_mode():
         def log_figures(factors):
             return jnp.log(figures(factors, model, setting, exact=True)).sum()
 
-        forward = jax.jit(lambda factors, along: jax.jvp(log_figures, [factors], [along]))
+        forward = quick_jit(lambda factors, along: jax.jvp(log_figures, [factors], [along]))
         # The median of many differences, since rounding can move an event by a whole step.
         lines = 1 + 1e-8 * np.eye(INPUTS)[:, None] * np.arange(-10, 11)[:, None]
         values = [[forward(factors, ones)[0] for factors in line] for line in lines]
         measured = np.median(np.diff(values), axis=1) / 1e-8
         assert np.isfinite(measured).all() and (abs(measured) > 1e-3).all()  # so it pauses
-        assert jax.jit(jax.grad(log_figures))(ones) == pytest.approx(measured, rel=1e-3)
+        assert quick_jit(jax.grad(log_figures))(ones) == pytest.approx(measured, rel=1e-3)
         assert forward(ones, ones)[1] == pytest.approx(measured.sum(), rel=1e-3)
 
 
-@jax.jit
+@quick_jit
 def stable_slopes(weights, model, setting):
     return jax.grad(lambda factors: weights @ figures(factors, model, setting))(jnp.ones(INPUTS))
 

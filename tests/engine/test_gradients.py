@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 import small
+from compiles import quick_jit
 
 from difffabric import Setting, load, simulate
 from difffabric.control.knobs import KNOBS
@@ -37,7 +38,7 @@ def value_and_slope(scenario, **options):
     def cost_us(setting):
         return simulate(scenario, setting, mode="smooth", **options).cost_us
 
-    return jax.jit(jax.value_and_grad(cost_us))
+    return quick_jit(jax.value_and_grad(cost_us))
 
 
 @pytest.mark.slow
@@ -59,8 +60,8 @@ def test_exact_gradients_match_float64_finite_differences():
     assert acting == set(values)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("case", CASES if os.environ.get("DIFFFABRIC_ALL_CASES") else QUICK)
-@pytest.mark.slow
 def test_gradients_are_finite_on_reference_cases(reference, case):
     scenario = load(reference / case / "scenario.toml")
     both = value_and_slope(scenario)

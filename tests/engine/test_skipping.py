@@ -49,7 +49,7 @@ def test_parking_changes_no_figure_message_port_or_series(in_turns):
     assert_alike(parked, plain, within=0.02)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_leaving_out_unused_ports_changes_nothing_and_too_few_slots_are_reported(in_turns):
     narrow = Skipping(quiet_time=False, in_use=Slots(132, 48))
     assert_alike(recorded(in_turns, narrow), recorded(in_turns, Skipping(quiet_time=False)), 1e-5)

@@ -121,7 +121,7 @@ def test_an_unfinished_run_has_its_reason_and_spoils_no_other():
     assert "time limit" in table["status"][1]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_runs_that_need_more_slots_get_them():
     count = 150
     traffic = Traffic.of(1 + np.arange(count) % 4, 0, 2e4, start_us=10.0 * np.arange(count))

@@ -68,7 +68,7 @@ def mean_ms(job, entrants):
     return [outcome.time_ms.mean() for outcome in episode.run_entrants(job, entrants, KEYS)]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_searches_do_as_well_as_whole_grids(job):
     baselines = catalog(WORKERS, ["asp", "bsp"])
     rates = 0.002 * 2.0 ** np.arange(12)

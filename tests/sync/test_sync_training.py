@@ -69,7 +69,7 @@ class Untrained(Learner):
         return learning
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_polishing_alone_learns_what_pays_only_over_a_whole_run(job):
     """The untrained network drops every gradient, and so never reaches the target."""
     actions = (lambda ledger: sync.Decision(ledger.idle, 0.0), Action("idle"))
@@ -82,7 +82,7 @@ def test_polishing_alone_learns_what_pays_only_over_a_whole_run(job):
     assert last.reached == last.runs
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_papers_learner_learns_to_keep_its_workers_busy(job):
     """Only time counts. The protocols that it is first trained on mostly wait for the slowest."""
     history = sync.train(job.at_rate(0.02), learner="rlp", rounds=75).history
@@ -150,7 +150,7 @@ def same(first, second):
     return all(map(np.array_equal, jax.tree.leaves(first), jax.tree.leaves(second)))
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_seeds_side_by_side_equal_seeds_alone(job):
     both = sync.train(job, seed=[1, 2], rounds=4)
     assert same(both.policies[1], sync.train(job, seed=2, rounds=4).policy)
@@ -189,7 +189,7 @@ def test_the_command_warns_when_its_policy_misses_the_target(tmp_path):
     assert "warning: the policy missed the target in 100% of its trial runs" in trained.err
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_codesign_moves_knobs_that_choke_the_pushes_and_the_job_is_faster_for_it():
     network = sync.FabricNetwork.of(star(WORKERS + 1), 4e5)
     harsh = network.setting.replace(kmin_kb=5, kmax_kb=20, pmax=1.0)
@@ -230,7 +230,7 @@ def test_a_users_mistake_exits_with_one_message(source, tmp_path, arguments, com
     assert complaint in outcome.err
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_whole_loop_vmaps_over_seeds_and_lowers_for_cuda_and_tpu(monkeypatch):
     job, learner = tiny_job(sync.FabricNetwork.of(star(WORKERS + 1), 1e5)), QLambda()
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")

@@ -132,6 +132,7 @@ def test_descent_alone_improves_on_its_start():
     assert np.mean([each["loss"].iloc[-3:] for each in histories]) < 0.9
 
 
+@pytest.mark.thorough
 def test_a_ports_threshold_has_a_slope_only_where_bytes_queue():
     space, objective = Space.of([incast()], knobs=["kmin_kb"], by="port"), Objective.of()
     evaluator = Evaluator([incast()], None, objective, [], grouped=True)
@@ -167,6 +168,7 @@ def test_it_never_advises_slower_unless_asked():
     assert any("worsens" in each and "completion time" in each for each in lifted.reasons)
 
 
+@pytest.mark.thorough
 def test_an_objective_can_be_a_function_of_the_result():
     def near_600_kb(result):
         return 1 + jnp.log(result.port_mean_kb.max() / 600) ** 2
@@ -234,6 +236,7 @@ def test_retuning_says_whether_a_change_is_worth_making(tuned):
     assert found.what_if.set_index("what_if")["saved"]["no slow links"] > 0.6
 
 
+@pytest.mark.thorough
 def test_a_what_if_shows_that_collisions_are_the_trouble():
     conditions = [Condition(cnp_delay_us=20)]
     found = tune(colliding(), conditions=conditions, judge="worst", **QUICK)

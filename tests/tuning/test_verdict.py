@@ -131,7 +131,7 @@ def test_a_reserve_is_advised_only_if_the_finalists_break_a_limit_and_it_is_wort
     assert chosen(SOONER, SOONER.replace(hai_mbps=201)) == SOONER
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_jobs_time_can_be_the_objective():
     options = {"effort": 0.05, "method": "cma", "conditions": [], "limits": {"job:SAVE": "current"}}
     found = tune(two_jobs(), objective="job:Log-in", **options)
