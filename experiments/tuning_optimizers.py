@@ -40,7 +40,8 @@ def curve(scenario, space, method, seed, runs):
     evaluator.size_up()
     unseen = evaluator.draws(UNSEEN)
     search = Search(evaluator, space, np.random.default_rng([seed, 1]), Effort.of_search(runs))
-    tuner.begin(search, [scenario.setting, *starts.usual(scenario)], 1, with_gradient=False)
+    origins = [scenario.setting, *starts.usual(scenario)]
+    tuner.begin(search, origins, 1, "cma")  # one beginning for all, which compiles no gradient
     tuner.optimize(search, method)
     rows, costs = [], {}
     spent = np.array([each.runs + GRADIENT_RUNS * each.gradients for each in search.tried])
