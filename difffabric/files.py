@@ -4,8 +4,8 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ MAX_FILE_BYTES = 2**30
 PathLike = str | os.PathLike[str]
 
 FORMULA = r"[=+\-@\t\r]"  # what makes a spreadsheet evaluate a cell
+_LOCK = ".difffabric.lock"
 _SAVE_AS_UTF8 = (
     'save it as UTF-8 ("CSV UTF-8" in a spreadsheet, `Out-File -Encoding utf8` in PowerShell)'
 )
@@ -101,6 +102,32 @@ def claim(paths: Iterable[PathLike], force: bool = False) -> None:
                 raise InputError("exists, and is not a plain file; choose another --out")
             if path.exists() and not force:
                 raise InputError("exists; choose another --out, or pass --force to replace it")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Refuses a folder that another command is writing to. A killed one's lock frees itself."""
+    from filelock import FileLock, Timeout
+
+    made = [each for each in (folder, *folder.parents) if not each.exists()]
+    lock = FileLock(folder / _LOCK, timeout=0, thread_local=False)
+    with at(folder):
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                "another command is writing to it now; wait for that one, or choose another --out"
+            ) from None
+        except OSError as error:
+            raise InputError(f"cannot be written: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # a folder that holds anything stays
+            (folder / _LOCK).unlink()
+            for each in made:
+                each.rmdir()
+        lock.release()
 
 
 def write_files(contents: Mapping[Path, bytes | str], force: bool = False) -> None:

@@ -17,13 +17,13 @@ import numpy as np
 import pandas as pd
 from uneven import load
 
+from difffabric.batch.runs import GRADIENT_RUNS
 from difffabric.report.canvas import canvas, label, png
-from difffabric.tuning import tuner
-from difffabric.tuning.evaluation.evaluator import Evaluator
+from difffabric.tuning import starts, tuner
+from difffabric.tuning.evaluation import draw, evaluate
 from difffabric.tuning.objectives import Objective
-from difffabric.tuning.optimizers import starts
-from difffabric.tuning.optimizers.effort import GRADIENT_RUNS, Effort
-from difffabric.tuning.optimizers.search import Search
+from difffabric.tuning.problem import Problem
+from difffabric.tuning.search import Budget, distinct
 from difffabric.tuning.space import Space
 
 CHECKPOINTS = np.array([0.06, 0.1, 0.14, 0.19, 0.25, 0.33, 0.42, 0.55, 0.75, 1.0])  # of the budget
@@ -34,22 +34,20 @@ UNSEEN = 6
 
 def curve(scenario, space, method, seed, runs):
     objective = Objective.of(limits={"completion_us": None, "paused_us": None})
-    evaluator = Evaluator(
-        [scenario], None, objective, [], seed=seed, grouped=bool(space.base.groups)
-    )
-    evaluator.size_up()
-    unseen = evaluator.draws(UNSEEN)
-    search = Search(evaluator, space, np.random.default_rng([seed, 1]), Effort.of_search(runs))
+    problem = Problem.of([scenario], objective, conditions=[])
+    unseen = draw(problem, [0] * UNSEEN, np.random.default_rng(seed))
+    search = tuner.begin(problem, space, "cma", 1, np.random.default_rng([seed, 1]))
+    search.budget = Budget(runs, GRADIENT_RUNS)
     origins = [scenario.setting, *starts.usual(scenario)]
-    tuner.begin(search, origins, 1, "cma")  # one beginning for all, which compiles no gradient
+    search.score(distinct([*map(space.adopt, origins)]), "start", 0)
     tuner.optimize(search, method)
     rows, costs = [], {}
     spent = np.array([each.runs + GRADIENT_RUNS * each.gradients for each in search.tried])
     for share in CHECKPOINTS:
         so_far = search.tried[: np.searchsorted(spent, max(share * spent[-1], spent[0]), "right")]
-        best = min(so_far, key=lambda each: each.change + each.fault)
+        best = min(so_far, key=lambda each: each.loss)
         if id(best) not in costs:
-            costs[id(best)] = evaluator.score([best.setting], unseen).given(0)[0, 0]
+            costs[id(best)] = evaluate(problem, [best.setting], unseen).figures[0, :, 0].mean()
         rows.append((share, spent[len(so_far) - 1], so_far[-1].seconds, costs[id(best)]))
     table = pd.DataFrame(rows, columns=["share", "runs", "seconds", "cost_us"])
     return table.assign(method=method)

@@ -58,7 +58,7 @@ def in_ns3(scenario, setting, binary, expected_us):
 
 
 def measured(case, binary, summary, wall_s):
-    stages = {each["setting"]: each["cost_us"] for each in summary["rivals"]}
+    stages = {each["setting"]: each["cost_us"] for each in summary["baselines"]}
     figures = {
         "setting": summary["setting"],
         "wall_s": wall_s,

@@ -13,8 +13,9 @@ import pandas as pd
 import difffabric
 from difffabric.formats.reference import case_folders
 from difffabric.tuning import Condition
-from difffabric.tuning.evaluation.evaluator import Evaluator
+from difffabric.tuning.evaluation import draw, evaluate
 from difffabric.tuning.objectives import Objective
+from difffabric.tuning.problem import Problem
 
 EFFORT, SEEDS, DRAWS = 0.3, 2, 12
 DEGRADED = Condition("degraded", slow_links=0.25, slow_to=0.5)
@@ -31,11 +32,10 @@ for name in sys.argv[1:] or ["three-tier-16", "all-to-all-16"]:
         for options in WAYS.values()
         for seed in range(SEEDS)
     ]
-    evaluator = Evaluator([scenario], None, Objective.of(), [DEGRADED], seed=SEEDS)
+    problem = Problem.of([scenario], Objective.of(), conditions=[DEGRADED])
     table = pd.DataFrame(index=["current", *np.repeat(list(WAYS), SEEDS)])
     for index, fabric in enumerate(("healthy", "degraded")):
-        figures = evaluator.compare(answers, evaluator.draws(DRAWS, index)).figures.mean(axis=1)[
-            :, 0
-        ]
+        draws = draw(problem, [index] * DRAWS, np.random.default_rng(SEEDS))
+        figures = evaluate(problem, answers, draws).with_today_first().figures.mean(axis=1)
         table[[f"{fabric} cost_us", f"{fabric} completion_us"]] = figures[:, :2]
     print(f"\n{name}\n{table.groupby(level=0, sort=False).mean().round().to_string()}", flush=True)

@@ -13,7 +13,8 @@ import pandas as pd
 import difffabric
 from difffabric import backend
 from difffabric.diagnosis.jobs import times_us
-from difffabric.tuning.verdict.whole import in_steady_state, timed
+from difffabric.tuning.objectives import Objective
+from difffabric.tuning.problem import Problem
 
 FRESH = range(1000, 1020)
 
@@ -23,7 +24,8 @@ def main():
     parser.add_argument("folder", type=Path, metavar="DIR")
     summary = json.loads((parser.parse_args().folder / "summary.json").read_text())
     scenario, best = difffabric.load("storm"), difffabric.Setting.from_dict(summary["best"])
-    steady, jobs, gains = in_steady_state(scenario), [job for _, job in timed(scenario)], []
+    (case,) = Problem.of([scenario], Objective.of(), conditions=[]).cases
+    steady, jobs, gains = case.parts[0].scenario, [job for _, job in case.jobs], []
     for seed in FRESH:  # by plain `simulate`, each with an ECMP draw of its own
         drawn = steady.replace(ecmp_seed=seed)
         runs = (difffabric.simulate(drawn, each, seed=seed) for each in (None, best))

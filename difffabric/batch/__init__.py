@@ -1,6 +1,18 @@
 """Many runs on cores, devices and machines."""
 
+from difffabric.batch.runs import Run, gradients, run_many, runs_at_once
 from difffabric.batch.sizing import width
 from difffabric.batch.spreading import lanes, on_cpu, spread, stack, take
 
-__all__ = ["lanes", "on_cpu", "spread", "stack", "take", "width"]
+__all__ = [
+    "Run",
+    "gradients",
+    "lanes",
+    "on_cpu",
+    "run_many",
+    "runs_at_once",
+    "spread",
+    "stack",
+    "take",
+    "width",
+]

@@ -69,3 +69,8 @@ def run_concurrently(tasks: Sequence[Callable[..., Any]]) -> list[Any]:
         return [tasks[0](), *(each.result() for each in others)]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def in_background(task: Callable[[], Any]) -> Any:
+    """This thread only waits, so Ctrl-C reaches it even while the task compiles."""
+    return run_concurrently([lambda: None, task])[1]

@@ -116,7 +116,7 @@ def _locally(
         if width == 1 or "RESOURCE_EXHAUSTED" not in str(error):
             raise
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a compilation
     if len(answers) < len(blocks):  # that many at once do not fit the device's memory
         return _locally(program, members, shared, width // 2, progress)
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *answers)

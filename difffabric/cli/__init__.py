@@ -1,10 +1,12 @@
 """The `difffabric` command. Commands import the library when they run, so `--help` is quick."""
 
+import atexit
 import errno
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from inspect import getdoc
 from typing import Annotated, Any
 
@@ -19,6 +21,7 @@ from difffabric.cli import (
     examples,
     export,
     sensitivity,
+    shared,
     simulate,
     sweep,
     sync,
@@ -26,7 +29,7 @@ from difffabric.cli import (
     validate,
     verify,
 )
-from difffabric.cli.output import note
+from difffabric.cli.output import INTERRUPTED, note
 from difffabric.errors import InputError, InputWarning
 
 _CACHE_FAULTS = {
@@ -98,8 +101,21 @@ def _options(
     backend.prepare()
 
 
+@contextmanager
+def _ending_at_once(is_whole_process: bool) -> Iterator[None]:
+    """After Ctrl-C, Python would wait for any thread that is still compiling."""
+    try:
+        yield
+    except SystemExit as stop:
+        if is_whole_process and stop.code == INTERRUPTED:
+            note("Interrupted.")
+            atexit._run_exitfuncs()
+            os._exit(INTERRUPTED)
+        raise
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Exits with 0, with 1 for a run that did not finish, or with 2 for a user's mistake."""
+    """Exits with 1 for a run that did not finish, 2 for a user's mistake, and 130 after Ctrl-C."""
     said: set[str] = set()
     show_other = warnings.showwarning
 
@@ -115,7 +131,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             said.add(str(message))
             note(f"warning: {message}")
 
-    with warnings.catch_warnings():
+    with _ending_at_once(arguments is None), shared.held, warnings.catch_warnings():
         warnings.simplefilter("always", InputWarning)
         warnings.filterwarnings("always", backend.CACHE_FAULT.pattern)
         warnings.showwarning = show_warning  # type: ignore[assignment]

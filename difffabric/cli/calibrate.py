@@ -8,7 +8,7 @@ import typer
 
 from difffabric.cli import output, shared
 from difffabric.errors import at, warn
-from difffabric.files import claim, csv_text, write_files
+from difffabric.files import csv_text, write_files
 
 if TYPE_CHECKING:
     from difffabric.calibration.calibrate import Calibration
@@ -40,7 +40,7 @@ def command(
     from difffabric.report.canvas import png
 
     paths = [out / name for name in _FILES] if out else []
-    claim(paths, force)
+    shared.claim(out, paths, force)
     scenario = shared.load_input(source, topology, evidence[0], as_dcqcn, current)
     fit = _calibrated(scenario, evidence, fitting=not no_fit)
     document = {

@@ -8,7 +8,7 @@ import typer
 
 from difffabric.cli import output, shared
 from difffabric.errors import InputError
-from difffabric.files import claim, write_bytes, write_csv, write_text
+from difffabric.files import csv_text, write_files
 
 VERSION = 1
 _FILES = ("summary.json", "comparison.csv", "runs.csv", "comparison.png")
@@ -42,7 +42,7 @@ def command(
     from difffabric.comparison.running import compare
     from difffabric.report.canvas import png
 
-    claim(written := [out / name for name in _FILES] if out else [], force)
+    shared.claim(out, written := [out / name for name in _FILES] if out else [], force)
     varied = parse_vary(vary or [])
     tunes = tune or any(key.lower() == "tuned" for key in varied)
     with output.progress("Comparing") as update:
@@ -57,10 +57,13 @@ def command(
         )
     summary = {"format_version": VERSION, "seed": seed, "mode": mode} | comparison.to_dict()
     if out:
-        write_text(out / "summary.json", output.json_text(summary), force)
-        write_csv(out / "comparison.csv", comparison.table, force)
-        write_csv(out / "runs.csv", comparison.runs, force)
-        write_bytes(out / "comparison.png", png(comparison.plot()), force)
+        contents: dict[str, str | bytes] = {
+            "summary.json": output.json_text(summary),
+            "comparison.csv": csv_text(comparison.table),
+            "runs.csv": csv_text(comparison.runs),
+            "comparison.png": png(comparison.plot()),
+        }
+        write_files({out / name: each for name, each in contents.items()}, force)
     if json:
         output.emit(summary | {"written": written})
     else:

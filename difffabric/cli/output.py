@@ -4,6 +4,7 @@ import json
 import math
 import re
 import sys
+import textwrap
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,11 +18,13 @@ from rich.console import Console
 if TYPE_CHECKING:
     import pandas as pd
 
+INTERRUPTED = 130
+LINES, COLUMNS = 30, 100  # of a screen
 LOG_EVERY_S = 10.0  # progress, where stderr is no terminal
 
 
 class Update(Protocol):
-    def __call__(self, done: float, description: str | None = None) -> None: ...
+    def __call__(self, done: float, description: str | None = None, detail: str = "") -> None: ...
 
 
 def _console(stderr: bool = False) -> Console:
@@ -44,9 +47,31 @@ def note(text: str) -> None:
     print(_printable(text), file=sys.stderr)
 
 
+def wrapped(*paragraphs: str, bullet: str = "") -> list[str]:
+    indents = {"initial_indent": bullet, "subsequent_indent": "  "}
+    wrapper = textwrap.TextWrapper(COLUMNS, break_on_hyphens=False, **indents)  # type: ignore[arg-type]
+    return [line for each in paragraphs for line in wrapper.wrap(each)]
+
+
+def show_screen(answer: Sequence[str], notes: Sequence[str], last: str, details: bool) -> None:
+    """The answer's lines, and as many of the notes as a screen then holds; with `details`, all."""
+    more = "--details has every note and table."
+    lines, closing = [*answer, ""], wrapped(last if details else f"{last} {more}")
+    for each in (wrapped(text, bullet="- ") for text in notes):
+        if not details and len(lines) + len(each) + len(closing) >= LINES:
+            break
+        lines += each
+    show("\n".join([*lines, *[""] * bool(lines[-1]), *closing]))
+
+
 def show_table(
     rows: "pd.DataFrame | Sequence[Mapping[str, Any]]", title: str | None = None
 ) -> None:
+    show(f"\n{title}" if title else "")
+    print(table_text(rows), end="")
+
+
+def table_text(rows: "pd.DataFrame | Sequence[Mapping[str, Any]]") -> str:
     from rich import box
     from rich.table import Table
 
@@ -59,10 +84,9 @@ def show_table(
         table.add_column(_printable(column), justify=side, overflow="fold")
     for record in records:
         table.add_row(*(_printable(cell(record.get(column))) for column in columns))
-    show(f"\n{title}" if title else "")
     with (console := _console()).capture() as captured:
         console.print(table)
-    print(re.sub(r"(?m) +$", "", captured.get()), end="")
+    return re.sub(r"(?m) +$", "", captured.get())
 
 
 def emit(document: Any) -> None:
@@ -91,8 +115,8 @@ def _plain(value: Any) -> Any:
 
 
 @contextmanager
-def progress(title: str) -> Iterator[Update]:
-    """A bar with the time left on stderr; in a log, a line now and then."""
+def progress(title: str = "") -> Iterator[Update]:
+    """A bar with the time left on stderr; in a log, a line for each stage, and now and then."""
     from rich import progress as bars
 
     console = _console(stderr=True)
@@ -102,6 +126,7 @@ def progress(title: str) -> Iterator[Update]:
     columns = (
         bars.SpinnerColumn(),
         bars.TextColumn("{task.description}", markup=False),
+        bars.TextColumn("{task.fields[detail]}", markup=False),
         bars.BarColumn(),
         bars.TaskProgressColumn(),
         bars.TimeElapsedColumn(),
@@ -111,10 +136,10 @@ def progress(title: str) -> Iterator[Update]:
     with bars.Progress(
         *columns, console=console, transient=True, redirect_stdout=False, speed_estimate_period=120
     ) as bar:
-        task = bar.add_task(title, total=1)
+        task = bar.add_task(title, total=1, detail="")
 
-        def update(done: float, description: str | None = None) -> None:
-            bar.update(task, completed=float(done), description=description)
+        def update(done: float, description: str | None = None, detail: str = "") -> None:
+            bar.update(task, completed=float(done), description=description, detail=detail)
 
         yield update
 
@@ -122,11 +147,17 @@ def progress(title: str) -> Iterator[Update]:
 def _logger(title: str) -> Update:
     logged = time.monotonic()
     first: tuple[float, float] | None = None  # the pace counts from here, past the compilation
+    if title:
+        note(title)
 
-    def update(done: float, description: str | None = None) -> None:
+    def update(done: float, description: str | None = None, detail: str = "") -> None:
         nonlocal first, logged, title
-        title, now = description or title, time.monotonic()
-        began, done_then = first = first or (now, done)
+        now = time.monotonic()
+        if description and description != title:
+            note(title := description)
+            logged = now
+        first = first or ((now, done) if done else None)
+        began, done_then = first or (now, done)
         if now - max(logged, began) >= LOG_EVERY_S and done_then < done < 1:
             logged, left_s = now, (now - began) * (1 - done) / (done - done_then)
             left = timedelta(seconds=round(min(left_s, 1e9)))

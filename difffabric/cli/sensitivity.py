@@ -6,7 +6,7 @@ import typer
 
 from difffabric.cli import output, shared
 from difffabric.cli import tune_options as options
-from difffabric.files import claim, csv_text, write_files
+from difffabric.files import csv_text, write_files
 
 VERSION = 1
 _FILES = ("sensitivity.csv", "sensitivity.png", "report.html")
@@ -30,7 +30,7 @@ def command(
     from difffabric.tuning.sensitivities import sensitivity
 
     paths = [out / name for name in _FILES] if out else []
-    claim(paths, force)
+    shared.claim(out, paths, force)
     scenario = shared.load_input(source, topology, traffic, setting=setting)
     with output.progress("Taking the gradient") as update:
         wanted = options.objective(objective)

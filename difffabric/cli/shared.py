@@ -1,10 +1,13 @@
 """The options that commands share, and the input that they name."""
 
+from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from difffabric import files
 from difffabric.cli.output import emit as emit
 from difffabric.cli.output import fail_unless_finished as fail_unless_finished
 from difffabric.cli.output import json_text as json_text
@@ -55,7 +58,19 @@ Mode = Annotated[
 Seed = Annotated[int, typer.Option("--seed", min=0, max=2**31 - 1, metavar="N", help="The seed.")]
 Out = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="The folder to write to.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
+Details = Annotated[bool, typer.Option("--details", help="Print every note and table.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+held = ExitStack()  # until the command ends
+
+
+def claim(out: Path | None, paths: Iterable[Path], force: bool) -> None:
+    """Before any work is spent: the folder is this command's, and the files may be written."""
+    if out:
+        files.claim(paths := list(paths), force=True)
+        held.enter_context(files.locked(out))
+        files.claim(paths, force)
 
 
 def load_input(

@@ -1,15 +1,20 @@
 """`difffabric simulate`: one run, as figures, a diagnosis, tables and plots."""
 
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from difffabric.cli import output, shared
-from difffabric.files import claim, csv_text, write_files
+from difffabric.files import csv_text, write_files
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from difffabric.diagnosis import Diagnosis
     from difffabric.engine.results import Result
+    from difffabric.scenario import Scenario
 
 VERSION = 1  # of summary.json, and of the tables beside it
 _FILES = ("summary.json", "messages.csv", "ports.csv", "collectives.csv", "fct.txt", "run.png")
@@ -22,6 +27,10 @@ def command(
     setting: shared.SettingOption = None,
     seed: shared.Seed = 0,
     mode: shared.Mode = "sampled",
+    draws: Annotated[
+        int | None,
+        typer.Option(min=2, metavar="N", help="Add each job's spread over N ECMP draws and seeds."),
+    ] = None,
     no_diagnosis: Annotated[
         bool, typer.Option("--no-diagnosis", help="Save the second, recorded run that it needs.")
     ] = False,
@@ -32,10 +41,13 @@ def command(
     traffic: shared.TrafficOption = None,
     as_dcqcn: shared.AsDcqcn = False,
     out: shared.Out = None,
+    details: shared.Details = False,
     force: shared.Force = False,
     json: shared.Json = False,
 ) -> None:
     """Run a scenario once, and say what delayed each job. --out adds tables and a report."""
+    from difffabric.batch.grouping import in_background
+    from difffabric.control.modes import law_of
     from difffabric.diagnosis import diagnose
     from difffabric.diagnosis.jobs import job_table
     from difffabric.simulation import simulate
@@ -43,13 +55,16 @@ def command(
 
     names = (*_FILES, *_DIAGNOSIS_FILES * (not no_diagnosis))
     paths = [out / name for name in names] if out else []
-    claim(paths, force)
+    shared.claim(out, paths, force)
     scenario = shared.load_input(source, topology, traffic, as_dcqcn, setting)
-    with output.progress("Simulating") as update:
-        record = bool(out) or not no_diagnosis
-        result = simulate(
-            scenario, seed=seed, mode=mode, record=record, progress=update, skip=not no_skip
+    law_of(mode, scenario.setting)  # a mistake comes before any progress
+    with output.progress("Compiling a run") as update:
+        options: dict[str, Any] = {"record": bool(out) or not no_diagnosis, "skip": not no_skip}
+        running = partial(update, description="Simulating")
+        result = in_background(
+            partial(simulate, scenario, seed=seed, mode=mode, progress=running, **options)
         )
+        spread = _spread(scenario, draws, seed, mode, update) if draws else None
     diagnosis = None if no_diagnosis else diagnose(result)
     summary = {
         "format_version": VERSION,
@@ -60,6 +75,7 @@ def command(
         "idle_reason": result.idle_reason if result.finished else None,
         "jobs": diagnosis.jobs if diagnosis else job_table(result),
         "iterations": iterations(scenario.traffic, result.finish_us),
+        "spread": spread,
         "diagnosis": diagnosis,
         "cautions": scenario.cautions,
         "setting": scenario.setting,
@@ -67,21 +83,50 @@ def command(
     if out:
         write_files(dict(zip(paths, _contents(result, diagnosis, summary), strict=True)), force)
     if json:
-        details = {"finish_us": result.finish_us, "collectives": result.collectives()}
-        output.emit(summary | details | {"written": paths})
+        arrays = {"finish_us": result.finish_us, "collectives": result.collectives()}
+        output.emit(summary | arrays | {"written": paths})
     else:
-        _show(result, diagnosis, summary)
-        if out:
-            output.show(f"\nWrote {', '.join(names)} in {out}")
+        _show(result, diagnosis, summary, out, details)
     output.fail_unless_finished(result)
 
 
-def _show(result: "Result", diagnosis: "Diagnosis | None", summary: dict[str, Any]) -> None:
+def _spread(
+    scenario: "Scenario", draws: int, seed: int, mode: str, update: output.Update
+) -> "pd.DataFrame":
+    from difffabric.comparison.running import compare
+
+    def report(done: float, _: str) -> None:
+        update(done, f"Running {draws} draws")
+
+    report(0, "")
+    runs = compare(scenario, seeds=draws, seed=seed, mode=mode, progress=report).runs
+    figures: Any = {"draws": "size", "mean_us": "mean", "least_us": "min", "most_us": "max"}
+    return runs.groupby("job", sort=False)["time_us"].agg(**figures).reset_index()
+
+
+def _show(
+    result: "Result",
+    diagnosis: "Diagnosis | None",
+    summary: dict[str, Any],
+    out: Path | None,
+    details: bool,
+) -> None:
+    from difffabric.report import tables
+    from difffabric.report.verdict import of_a_run
+
+    answer = output.wrapped(*of_a_run(result, summary["jobs"], summary["spread"]))
+    facts = [f"{key + ':':<9}{text}" for key, text in tables.facts(result._scenario()).items()]
+    notes = [f"{result.idle_reason}."] if summary["idle_reason"] else []
+    notes += diagnosis.sentences() if diagnosis else []
+    last = f"The tables and pictures are in {out}." if out else "--out DIR writes a report."
+    output.show_screen([*answer, "", *output.wrapped(*facts)], notes, last, details)
+    if details:
+        _show_tables(result, diagnosis, summary)
+
+
+def _show_tables(result: "Result", diagnosis: "Diagnosis | None", summary: dict[str, Any]) -> None:
     from difffabric.report import tables
 
-    output.show(summary["scenario"])
-    for key, text in tables.facts(result._scenario()).items():
-        output.show(f"  {key:<8} {text}")
     output.show_table(tables.figures(result))
     if summary["iterations"]:
         output.show_table(summary["iterations"], "Training iterations")
@@ -94,10 +139,8 @@ def _show(result: "Result", diagnosis: "Diagnosis | None", summary: dict[str, An
     shown = tables.diagnosis_tables(diagnosis, 5) if diagnosis else {"Jobs": summary["jobs"]}
     for title, table in shown.items():
         output.show_table(table, title)
-    if diagnosis:
-        output.show("\n- ".join(["\nDiagnosis", *diagnosis.sentences()]))
-    if result.finished and result.idle_reason:
-        output.show(f"\n{result.idle_reason}.")
+    if summary["spread"] is not None:
+        output.show_table(summary["spread"], "Over ECMP draws and seeds")
 
 
 def _contents(

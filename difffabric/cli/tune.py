@@ -14,7 +14,7 @@ from difffabric import units
 from difffabric.cli import cluster, output, shared
 from difffabric.cli import tune_options as options
 from difffabric.cli.calibrate import with_evidence
-from difffabric.files import claim, write_bytes, write_csv, write_text
+from difffabric.files import csv_text, write_files
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,10 +23,8 @@ if TYPE_CHECKING:
     from difffabric.tuning import Tuned
 
 VERSION = 1  # of summary.json, and of the tables beside it
-INTERRUPTED = 130
 _FILES = ("setting.toml", "summary.json", "history.csv", "report.html")
 _FRONT_FILES = ("front.csv", "front.png")
-_COMPILING = ("compiling", "start")  # stages whose pace says nothing of the time left
 _SO_FAR = "best-so-far.toml"
 
 
@@ -74,6 +72,7 @@ def command(
     as_dcqcn: shared.AsDcqcn = False,
     evidence: shared.Evidence = None,
     join: cluster.Join = None,
+    details: shared.Details = False,
     force: shared.Force = False,
     json: shared.Json = False,
 ) -> None:
@@ -83,7 +82,7 @@ def command(
     """
     first = cluster.join(join)
     from difffabric import tuning
-    from difffabric.batch.grouping import run_concurrently
+    from difffabric.batch.grouping import in_background, run_concurrently
     from difffabric.batch.processes import by_first
     from difffabric.formats.settings import write_setting
     from difffabric.report.page import compile_recorded_runs
@@ -91,7 +90,7 @@ def command(
     if front and len(sources) > 1:
         raise typer.BadParameter("a front is for one INPUT", param_hint="--front")
     paths = [out / name for name in (*_FILES, *_FRONT_FILES * front)] if out else []
-    by_first(lambda: claim([*paths, out / _SO_FAR] if out else [], force))
+    by_first(lambda: shared.claim(out, [*paths, out / _SO_FAR] if out else [], force))
     space: dict[str, Any] = {
         "knobs": options.names(only) or None,
         "freeze": options.names(freeze),
@@ -118,10 +117,10 @@ def command(
         if out and first:
             write_setting(out / _SO_FAR, setting, force=True)
 
-    with _ended_like_ctrl_c(), output.progress("Tuning: compiling") as update:
+    with _ended_like_ctrl_c(), output.progress() as update:
 
         def report(done: float, stage: str) -> None:
-            if first and stage not in _COMPILING:
+            if first:
                 update(done, f"Tuning: {stage}")
 
         search = partial(tuning.retune if retune else tuning.tune, **space, **goal)
@@ -129,17 +128,25 @@ def command(
         if first and out:  # on the core that waits for the gradient to compile
             tasks.append(partial(compile_recorded_runs, scenarios))
         tuned, *_ = run_concurrently(tasks)
-    if first and out:
-        write_setting(out / "setting.toml", tuned.setting, force)
-        (out / _SO_FAR).unlink(missing_ok=True)
-    if first and not json:
-        _show(tuned)
-    table = None
-    if front and not tuned.interrupted:
-        with output.progress("The front") as update:
-            table = tuning.front(scenarios[0], **space, also={"tuned": tuned.best}, progress=update)
-    if first:
-        _finish(tuned, table, seed, out, force, json)
+        table = None
+        if front and not tuned.interrupted:
+            also, update_front = {"tuned": tuned.best}, partial(report, stage="the front")
+            table = tuning.front(scenarios[0], **space, also=also, progress=update_front)
+        if not first:
+            return
+        summary = _summary(tuned, table, seed)
+        if out:
+            report(1, "writing the report")
+            contents = in_background(partial(_contents, tuned, table, summary))
+    if not json:  # first, so that a full disk does not lose the answer
+        _show(tuned, table, out, details)
+    written = _write(out, contents, force) if out else []
+    if json:
+        output.emit(summary | {"written": written})
+    for result in tuned.after:
+        output.fail_unless_finished(result)
+    if tuned.interrupted:
+        raise typer.Exit(output.INTERRUPTED)
 
 
 @contextmanager
@@ -155,65 +162,50 @@ def _ended_like_ctrl_c() -> Iterator[None]:
         signal.signal(signal.SIGTERM, earlier)
 
 
-def _show(tuned: "Tuned") -> None:
-    from difffabric.report.tables import facts
-    from difffabric.report.tuning import tables
+def _show(tuned: "Tuned", front: "pd.DataFrame | None", out: Path | None, details: bool) -> None:
+    from difffabric.report import tuning as report
 
-    for scenario in tuned.scenarios:
-        output.show(scenario.name)
-        for key, text in facts(scenario).items():
-            output.show(f"  {key:<8} {text}")
-    for title, table in reversed(tables(tuned).items()):  # the answer ends up nearest the prompt
-        output.show_table(table.drop(columns="meaning", errors="ignore"), title)
-    output.show(f"\n{tuned.verdict}")
-    for line in (*tuned.reasons, *tuned.cautions):
-        output.show(f"- {line}")
-    output.show(
-        f"\n{tuned.runs:,} runs and {tuned.gradients:,} gradients in {tuned.seconds:.0f} s."
-    )
+    answer = output.wrapped(*tuned.verdict.splitlines())
+    if len(changes := report.changes(tuned)):
+        answer += ["", *output.table_text(changes[["knob", "before", "after"]]).splitlines()]
+    last = f"{tuned.runs:,} runs and {tuned.gradients:,} gradients in {tuned.seconds:.0f} s."
+    if out:
+        last += f" The evidence and the commands go to {out / 'report.html'}."
+    elif not tuned.keep:
+        last += " --out DIR writes the setting, and a report with the commands that apply it."
+    output.show_screen(answer, [*tuned.cautions, *tuned.reasons], last, details)
+    for each in report.sections(tuned) if details else ():
+        output.show_table(each.rows.drop(columns="meaning", errors="ignore"), each.title)
+    if front is not None:
+        output.show_table(report.front_table(front), "The front")
 
 
-def _finish(
-    tuned: "Tuned",
-    front: "pd.DataFrame | None",
-    seed: int,
-    out: Path | None,
-    force: bool,
-    json: bool,
-) -> None:
+def _summary(tuned: "Tuned", front: "pd.DataFrame | None", seed: int) -> dict[str, Any]:
     from difffabric.report import tuning as report
 
     summary = {"format_version": VERSION, "seed": seed, **tuned.to_dict()}
     summary |= {"iterations": report.training(tuned), "collectives": report.collectives(tuned)}
     if front is not None:
-        summary["front"] = best = front[front["on_front"]].drop(columns="on_front")
-        if not json:
-            columns = ["queue_delay_us", "completion_us", "paused_us", "cost_us", "name"]
-            output.show_table(best[columns], "The front")
-    written = _write(out, tuned, front, summary, force) if out else []
-    if json:
-        output.emit(summary | {"written": written})
-    elif out:
-        output.show(f"Wrote {', '.join(each.name for each in written)} in {out}")
-    elif not tuned.keep:
-        output.show("--out DIR writes the setting, and a report with the commands that apply it.")
-    for result in tuned.after:
-        output.fail_unless_finished(result)
-    if tuned.interrupted:
-        raise typer.Exit(INTERRUPTED)
+        summary["front"] = front[front["on_front"]].drop(columns="on_front")
+    return summary
 
 
-def _write(
-    out: Path, tuned: "Tuned", front: "pd.DataFrame | None", summary: dict[str, Any], force: bool
-) -> list[Path]:
+def _contents(
+    tuned: "Tuned", front: "pd.DataFrame | None", summary: dict[str, Any]
+) -> dict[str, str | bytes]:
+    from difffabric.formats.settings import setting_text
     from difffabric.report.canvas import png
     from difffabric.report.page import tuning_page
     from difffabric.report.tuning import plot_front
 
-    write_text(out / "summary.json", output.json_text(summary), force)
-    write_csv(out / "history.csv", tuned.history, force)
-    write_text(out / "report.html", tuning_page(tuned), force)
+    contents: list[str | bytes] = [setting_text(tuned.setting), output.json_text(summary)]
+    contents += [csv_text(tuned.history), tuning_page(tuned)]
     if front is not None:
-        write_csv(out / "front.csv", front, force)
-        write_bytes(out / "front.png", png(plot_front(front)), force)
-    return [out / name for name in (*_FILES, *_FRONT_FILES * (front is not None))]
+        contents += [csv_text(front), png(plot_front(front))]
+    return dict(zip((*_FILES, *_FRONT_FILES), contents, strict=False))
+
+
+def _write(out: Path, contents: dict[str, str | bytes], force: bool) -> list[Path]:
+    write_files({out / name: each for name, each in contents.items()}, force)
+    (out / _SO_FAR).unlink(missing_ok=True)
+    return [out / name for name in contents]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from difffabric.cli import cluster, output, shared
-from difffabric.files import claim, write_csv
+from difffabric.files import csv_text, write_files
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -58,14 +58,14 @@ def command(
     from difffabric.validation import MODES, validate
 
     paths = {name: out / f"{name}.csv" for name in _TABLES} if out else {}
-    by_first(lambda: claim(paths.values(), force))
+    by_first(lambda: shared.claim(out, paths.values(), force))
     with output.progress("Validating") as update:
         validation = validate(folder, modes=mode or MODES, progress=update if first else None)
     if not first:
         return
     paths = {name: path for name, path in paths.items() if len(getattr(validation, name))}
-    for name, path in paths.items():
-        write_csv(path, getattr(validation, name).assign(format_version=VERSION), force)
+    tables = {path: getattr(validation, name) for name, path in paths.items()}
+    write_files({k: csv_text(v.assign(format_version=VERSION)) for k, v in tables.items()}, force)
     if json:
         output.emit(
             {name: getattr(validation, name) for name in _TABLES} | {"written": [*paths.values()]}

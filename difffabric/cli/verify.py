@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from difffabric.cli import output, shared
-from difffabric.files import claim, write_csv, write_text
+from difffabric.files import csv_text, write_files
 
 if TYPE_CHECKING:
     from difffabric.scenario import Scenario
@@ -44,7 +44,7 @@ def command(
     from difffabric.simulation import simulate
 
     names = ("summary.json", "messages.csv", *ns3_run.FILES, *ns3_run.OUTPUTS)
-    claim([out / name for name in names] if out else [], force)
+    shared.claim(out, [out / name for name in names] if out else [], force)
     limit_s = units.time_us(time_limit, "s") / 1e6
     scenario, notes = _as_in_ns3(shared.load_input(source, topology, traffic, as_dcqcn, setting))
     ns3_run.check(scenario, ns3)
@@ -72,8 +72,8 @@ def command(
         "notes": notes,
     }
     if out:
-        write_text(out / "summary.json", output.json_text(summary), force)
-        write_csv(out / "messages.csv", messages.round(3), force)
+        texts = output.json_text(summary), csv_text(messages.round(3))
+        write_files({out / name: text for name, text in zip(names, texts, strict=False)}, force)
     if json:
         output.emit(summary | {"finish_us": ours.finish_us, "ns3_finish_us": theirs.finish_us})
     else:

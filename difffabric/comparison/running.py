@@ -65,7 +65,7 @@ def compare(
             tuning, steps = steps.split(_TUNING_SHARE)
             answer = tuner.tune(scenario, **options, progress=tuning.report)
             scenario = scenario.replace(setting=answer.setting)
-            notes.append(f"{name}: {answer.verdict}")
+            notes.append(f"{name}: {' '.join(answer.verdict.splitlines())}")
         parts = np.array_split(draws, math.ceil(seeds / _at_once(scenario, mode)))
         rows = []
         for place, part in enumerate(parts):

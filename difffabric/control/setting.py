@@ -148,7 +148,7 @@ class Setting:
 
     def is_valid(self, knobs: Iterable[Knob] = ()) -> jax.Array:
         """Whether it can be run at all. Unlike the checks of `from_dict`, this takes tracers."""
-        valid = [jnp.asarray(self.g) <= 1]
+        valid = [(jnp.asarray(self.g) <= 1).all()]
         for knob in (*KNOBS.values(), *(each for each in knobs if each.name in self.own)):
             value, least = jnp.asarray(self[knob.name]), min(knob.limits[0], 0)
             is_timer = knob.unit == "us" and knob.limits[0] > 0

@@ -15,13 +15,13 @@ class Cause(StrEnum):
 REMEDIES = {
     Cause.INCAST: (
         "partly",
-        "A knob can end its pauses, and so spare other traffic: mark sooner, or cut harder. "
-        "No knob makes the port faster: stagger the senders, or spread the receivers.",
+        "A knob can end its pauses, and so spare other traffic: a lower kmin_kb and kmax_kb. "
+        "No knob makes the port faster: `stagger` the senders, or spread the receivers.",
     ),
     Cause.COLLISION: (
         "no",
-        "No knob moves a flow to the idle links beside it: use more queue pairs a connection, "
-        "or another hash.",
+        "No knob moves a flow to the idle links beside it: try more `queue_pairs`, another "
+        '`ecmp_seed`, or `routing = "adaptive"`.',
     ),
     Cause.SLOW_LINK: ("no", "No knob mends it: repair the link, or take it out of service."),
     Cause.SLOW_RECOVERY: (
@@ -31,7 +31,7 @@ REMEDIES = {
     ),
     Cause.OVERSUBSCRIPTION: (
         "no",
-        "No knob adds capacity, and the links beside it are as full: add links, or place the "
-        "job's ranks closer together.",
+        "No knob adds capacity, and the links beside it are as full: lower `oversubscription` "
+        "with more `spines`, or place the job's `hosts` closer together.",
     ),
 }

@@ -94,18 +94,25 @@ def connect(
     return network, Paths.of(network, routes, forwarding)
 
 
-def per_port(scenario: Scenario, setting: Setting) -> Setting:
-    """The setting with its thresholds as the engine takes them: scalars, or one for every port."""
-    if setting.by == "fabric":
+def per_port(scenario: Scenario, setting: Setting, spelled_out: bool = False) -> Setting:
+    """The setting with its thresholds as the engine takes them: one for every port, or scalars for
+    the whole fabric, unless they are to be `spelled_out`.
+    """
+    if not setting.groups and (setting.by == "port" or not spelled_out):
         return setting
     fabric = scenario.fabric
     index = np.append(scenario.group_of_ports(setting), 0)
-    scale = np.append(fabric.port_gbps / fabric.host_gbps, 1) if setting.by == "tier" else 1
+    at_host_speed = setting.by in ("fabric", "tier")
+    scale = np.append(fabric.port_gbps / fabric.host_gbps, 1) if at_host_speed else 1
+
+    def at_ports(values: Any) -> Any:
+        return values[..., index] if setting.groups else values * np.ones(len(index))
+
     return replace(
         setting,
-        kmin_kb=setting.kmin_kb[..., index] * scale,
-        kmax_kb=setting.kmax_kb[..., index] * scale,
-        pmax=setting.pmax[..., index],
+        kmin_kb=at_ports(setting.kmin_kb) * scale,
+        kmax_kb=at_ports(setting.kmax_kb) * scale,
+        pmax=at_ports(setting.pmax),
         by="port",
         groups=(),
     )

@@ -81,7 +81,7 @@ def open_queue_pairs(state: State, chosen: Chosen, paths: Paths | None = None) -
         rerouted = chosen & (paths.hops != state.paths.hops).any(axis=0)
         backlog = state.backlog.without(rerouted)
         state = state.replace(paths=renewed(paths, state.paths), backlog=backlog)
-    rates, history = state.law.init(state.control.parameters, state.paths.line_mbps), state.history
+    rates, history = state.law.init(state.parameters, state.paths.line_mbps), state.history
     return state.replace(
         rates=renewed(rates, state.rates),
         history=history.replace(opened=renewed(history.now + 1, history.opened)),

@@ -76,11 +76,12 @@ class Result(Pytree):
     @property
     def slowdown(self) -> PerMessage:
         """Each message's time over its time alone; 1 for those that cross no link."""
-        ended, on_wire = jnp.isfinite(self.finish_us), self.ideal_us > 1e-3
-        took_us = jnp.where(ended, self.finish_us - self.start_us, 0)
+        xp = self.finish_us.__array_namespace__()
+        ended, on_wire = xp.isfinite(self.finish_us), self.ideal_us > 1e-3
+        took_us = xp.where(ended, self.finish_us, 0) - xp.where(ended, self.start_us, 0)
         took_us += self.finish_residual_us - self.start_residual_us
-        ratio = jnp.where(on_wire, took_us / jnp.where(on_wire, self.ideal_us, 1), 1)
-        return jnp.where(ended, ratio, jnp.inf)
+        ratio = xp.where(on_wire, took_us / xp.where(on_wire, self.ideal_us, 1), 1)
+        return xp.where(ended, ratio, xp.inf)
 
     @property
     def status(self) -> str:
@@ -224,7 +225,7 @@ def summarize(
         elapsed_us=elapsed_us,
         sent_share=sent_bytes / jnp.maximum(wire_bytes.sum(), 1),
         steps=state.steps,
-        windowed=state.control.window > 0,
+        windowed=(state.control.window > 0).any(),
         start_us=jnp.where(progress.start.block == NOT_YET, never_us, start_us)[:-1],
         finish_us=jnp.where(progress.finish.block == NOT_YET, never_us, finish_us)[:-1],
         ideal_us=ideal_us[:-1],

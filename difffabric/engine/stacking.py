@@ -1,14 +1,13 @@
 """Padding: scenarios of different sizes as one pytree for `vmap`, or as one compiled program."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from difffabric.control.knobs import THRESHOLDS
 from difffabric.control.setting import Setting
+from difffabric.engine.graph.chains import MOST_ROWS
 from difffabric.engine.graph.schedule import Schedule
 from difffabric.engine.model import Model, build
 from difffabric.engine.network import Network
@@ -58,11 +57,11 @@ def padded(models: Sequence[Model]) -> list[Model]:
 def in_usual_size(model: Model) -> Model:
     """Padded to one of a few sizes, so that an edited scenario finds its program in the cache.
 
-    `trimmed` takes the padding off the result. A large model would lose more time than it saves.
+    `trimmed` takes the padding off the result.
     """
     network, schedule = model.network, model.schedule
     sizes = network.ports, schedule.messages
-    if model.forwarding or model.skipping.in_use or max(sizes) > _MOST_PADDED:
+    if not is_small(model):
         return model
 
     def with_last(size: int, leaf: Any) -> np.ndarray:
@@ -83,13 +82,42 @@ def in_usual_size(model: Model) -> Model:
     return _padded(model, like_model)
 
 
+def is_small(model: Model) -> bool:
+    """Whether padding it saves more time in compiling than it costs in running."""
+    is_plain = not (model.forwarding or model.skipping.in_use)
+    return is_plain and max(model.network.ports, model.schedule.messages) <= _MOST_PADDED
+
+
+def shared_size(models: Sequence[Model]) -> Model:
+    """A size in which all these models run as one program."""
+    return in_usual_size(padded(models)[0])
+
+
+def resized(model: Model, like: Model | None) -> Model:
+    return model if like is None else padded([model, like])[0]
+
+
+def with_more_room(model: Model) -> Model:
+    """Four times the messages in flight: on each queue pair, and on those of the pool."""
+    schedule = model.schedule
+    more = 3 * len(schedule.first) * schedule.has_pool
+    idle = {"begin": schedule.end.max(), "end": schedule.end.max(), "first": schedule.messages}
+    rows = min(4 * schedule.rows, MOST_ROWS) if schedule.may_deepen else schedule.rows
+    schedule = schedule.replace(
+        **{k: np.append(getattr(schedule, k), np.full(more, v, np.int32)) for k, v in idle.items()},
+        rows=rows,
+        may_deepen=np.asarray(schedule.may_deepen & (rows < MOST_ROWS)),
+    )
+    return model._replace(schedule=schedule, skipping=Skipping(model.skipping.quiet_time))
+
+
 def for_ports(setting: Setting, ports: int) -> Setting:
-    """With any thresholds by port padded or cut to so many."""
+    """With any knobs by port padded or cut to so many."""
 
     def fitted(values: Any) -> Any:
         return _grown(values[:ports], np.empty(ports)) if np.ndim(values) else values
 
-    return replace(setting, **{name: fitted(setting[name]) for name in THRESHOLDS})
+    return jax.tree.map(fitted, setting)
 
 
 def trimmed(result: Result, model: Model) -> Result:

@@ -98,6 +98,17 @@ class State(Pytree):
     def differentiable(self) -> bool:
         return self.gradient is not None
 
+    def at_senders(self, by_nic: Any) -> Any:
+        """Knobs that differ from NIC to NIC, for each connection. Scalars stay as they are."""
+        nic = self.paths.data[0]
+        nic = self.working_set.ports[nic] if self.working_set else nic
+        return jax.tree.map(lambda each: each[nic] if each.ndim else each, by_nic)
+
+    @property
+    def parameters(self) -> Any:
+        by_nic = self.control.window.ndim > 0
+        return self.at_senders(self.control.parameters) if by_nic else self.control.parameters
+
     @property
     def busy(self) -> Bool[Array, " connection"]:
         """The connections that hold a message."""
@@ -129,7 +140,7 @@ def init(
     law, (hops, connections) = law_of(mode, setting), paths.data.shape
     control, count = Control.of(network, setting, law), jnp.zeros((), int)
     per_port, per_connection = jnp.zeros(network.ports), jnp.zeros(connections)
-    return State(
+    state = State(
         now=Time.of(0.0),
         tick=count,
         fraction=jnp.zeros(()),
@@ -140,7 +151,7 @@ def init(
         law=law,
         control=control,
         paths=paths,
-        rates=law.init(control.parameters, paths.line_mbps),
+        rates=None,
         senders=Senders.idle(network, connections),
         messages=Messages.none(rows, connections, bool(network.trunks)),
         delivered=per_connection,
@@ -156,3 +167,4 @@ def init(
         totals=Totals(per_port, per_port, per_port, per_port, per_connection),
         gradient="exact" if (law.smooth if differentiable is None else differentiable) else None,
     )
+    return state.replace(rates=law.init(state.parameters, paths.line_mbps))

@@ -31,23 +31,6 @@ VERSION = 1
 _HOTTEST = 8
 _MOST_ROWS = 40
 _MOST_FILES = 8  # of each format; `export --out` writes all
-# Under each table, for a reader who has not seen the manual; by a column or figure in it.
-_LEGENDS = {
-    "elasticity": "The % change for 1% more of the value, from the gradient. Sampled is the same "
-    "from runs with 10% more and 10% less, with its standard error.",
-    "loss if reverted": "Loss if reverted: how much worse the objective is, as given, with that "
-    "knob alone as before. The share is the knob's part in the gradient on the way to the answer.",
-    "exposed_us": "One whole iteration. Exposed is the communication that computation does not "
-    "hide, and exposed_network_us the part of it that is due to the network.",
-    "fairness": "Cost is completion time, plus 10% for every 20 us that a byte waits in "
-    "queues, plus 10% for every 1% of the time that hosts are paused by PFC.",
-    "least": "Least and most are single runs, each beside the current setting on the same draw.",
-    "delay_us": "A delay is time lost on a job's critical path: the most that a cure can gain.",
-    "time_of": "Means over unseen seeds and ECMP draws. Low and high are the gain's 95% interval.",
-    "order": "Each stage beside today. Completion and paused are changes, so less is better.",
-    "gbps": "A port is named by the node that it sends from, and the node that it sends to.",
-    "saved": "Completion with one trouble taken away. No setting beats the bound on these routes.",
-}
 
 
 class _Runs(NamedTuple):
@@ -68,17 +51,12 @@ class _Commands(NamedTuple):
 def tuning_page(tuned: Tuned) -> str:
     """The verdict, its evidence, and the commands. This records one more run of each setting."""
     first, setting = tuned.scenarios[0], None if tuned.keep else tuned.setting
-    shown = tuning.tables(tuned)
-    outcome = {title: rows for title, rows in shown.items() if {"knob", "figure", "job"} & {*rows}}
-    plan = {title: rows for title, rows in shown.items() if {"order", "counter"} & {*rows}}
     return _render(
         "tuning.html",
-        plan=plan,
         tuned=tuned,
-        outcome=outcome,
-        evidence={title: rows for title, rows in shown.items() if title not in outcome | plan},
+        sections=tuning.sections(tuned),
         curve=tuning.plot_curve(tuned) if len(tuned.history) else None,
-        runs=[_runs(each, setting) for each in tuned.scenarios],
+        runs=[_runs(*each, setting) for each in zip(tuned.before, tuned.seeds, strict=True)],
         commands=[_commands(first, setting, to) for to in exports.FORMATS] if setting else [],
         setting_text=setting_text(tuned.setting),
         hottest=_hottest,
@@ -124,26 +102,22 @@ def _render(template: str, **values: Any) -> str:
     environment.globals |= {
         "format_version": VERSION,
         "version": version("difffabric"),
-        "legend": _legend,
+        "cost": tables.COST,
         "facts": tables.facts,
         "diagnosis_tables": tables.diagnosis_tables,
     }
     return environment.get_template(template).render(values)
 
 
-def _legend(rows: pd.DataFrame) -> str:
-    names = {*rows, *rows.get("figure", ())}
-    return " ".join(text for name, text in _LEGENDS.items() if name in names)
-
-
 def _image(figure: Figure) -> str:
     return "data:image/png;base64," + b64encode(png(figure, dpi=130)).decode()
 
 
-def _runs(scenario: Scenario, setting: Setting | None) -> _Runs:
+def _runs(before: Result, seed: int, setting: Setting | None) -> _Runs:
     """An iteration is too long to show its queues, so its heaviest congested phase stands in."""
+    scenario = before._scenario()
     phases = (scenario.replace(traffic=traffic) for _, traffic in scenario.phases)
-    recorded = partial(simulate, record=True, pad=True)
+    recorded = partial(simulate, seed=seed, record=True, pad=True)
     shown = next((each for each in phases if _is_congested(recorded(each))), scenario)
     kinds = dict.fromkeys(each.kind for each in shown.traffic.collectives)
     phase = "" if shown is scenario else ", ".join(kinds) or "point-to-point messages"

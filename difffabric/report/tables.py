@@ -9,11 +9,15 @@ from difffabric.control.knobs import EVERY_KNOB
 from difffabric.control.setting import Setting
 from difffabric.diagnosis.findings import Diagnosis, delays_text
 from difffabric.engine.results import Result
-from difffabric.report.text import cell
+from difffabric.report.text import cell, plural
 from difffabric.scenario import Scenario
 
 Rows = list[dict[str, Any]]
 
+COST = (
+    "Cost is completion time, plus 10% for every 20 us that a byte waits in queues, plus 10% for "
+    "every 1% of the time that hosts are paused by PFC."
+)
 FIGURES = {
     "completion_us": "when the last message finishes",
     "queue_delay_us": "a byte's mean wait in switches",
@@ -89,13 +93,13 @@ def facts(scenario: Scenario) -> dict[str, str]:
     kinds = ", ".join(dict.fromkeys(c.kind for c in traffic.collectives if c.kind != "iteration"))
     return {
         "fabric": (
-            f"{_count(hosts, 'host')} at {fabric.host_gbps:g} Gb/s, "
-            f"{_count(fabric.nodes - hosts, 'switch', 'es')} with "
-            f"{fabric.buffer_bytes / 2**20:.4g} MiB, {_count(len(fabric.ends), 'link')} "
+            f"{plural(hosts, 'host')} at {fabric.host_gbps:g} Gb/s, "
+            f"{plural(fabric.nodes - hosts, 'switch', 'es')} with "
+            f"{fabric.buffer_bytes / 2**20:.4g} MiB, {plural(len(fabric.ends), 'link')} "
             f"of {speeds} Gb/s"
         ),
         "traffic": (
-            f"{_count(int(crosses.sum()), 'message')}, "
+            f"{plural(int(crosses.sum()), 'message')}, "
             f"{cell(traffic.bytes[crosses].sum() / 1e6)} MB" + (kinds and f": {kinds}")
         ),
         "NIC": f"{nic.name}, {nic.payload_bytes:,.0f} B packets"
@@ -103,7 +107,3 @@ def facts(scenario: Scenario) -> dict[str, str]:
         + f", {nic.startup_us:g} us to start a message" * (nic.startup_us > 0)
         + f", CNPs {nic.cnp_delay_us:g} us late" * (nic.cnp_delay_us > 0),
     }
-
-
-def _count(number: int, noun: str, plural: str = "s") -> str:
-    return f"{number:,} {noun}{plural * (number != 1)}"

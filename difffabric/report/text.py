@@ -38,3 +38,15 @@ def columns_of(records: Records) -> dict[str, Literal["left", "right"]]:
         for name, cells in columns.items()
         if any(cells)
     }
+
+
+def duration(us: float) -> str:
+    """Three digits, in the unit that suits them."""
+    value, unit = (
+        (us / 1e6, "s") if us >= 999_500 else (us / 1e3, "ms") if us >= 999.5 else (us, "us")
+    )
+    return f"{value:,.0f} {unit}" if value >= 100 else f"{round(value, 2):.3g} {unit}"
+
+
+def plural(number: int, noun: str, ending: str = "s") -> str:
+    return f"{number:,} {noun}{ending * (number != 1)}"

@@ -11,8 +11,10 @@ from difffabric.engine.model import Model, build
 from difffabric.errors import InputError
 from difffabric.fabric.buffers import set_aside_bytes
 from difffabric.scenario import Scenario
-from difffabric.traffic.graph import OWN_QUEUE_PAIR, Traffic
+from difffabric.traffic.graph import NONE, OWN_QUEUE_PAIR, Traffic
 
+# Fluid senders that start at one instant can stay exactly alike, as real ones never do. A search
+# would find a setting that is good only then, and that storms at packet level.
 _LEAST_JITTER_US = 1.0
 
 
@@ -52,11 +54,6 @@ class Condition:
             Nic.named(self.nic)
 
     @property
-    def varies(self) -> bool:
-        """Whether a seed changes the fabric, so that only runs with one seed compare."""
-        return bool(self.other_paths or self.slow_links)
-
-    @property
     def least_speed(self) -> float:
         return self.slow_to if self.slow_links else 1.0
 
@@ -68,12 +65,15 @@ class Condition:
             return scenario
         return scenario.replace(nic=scenario.nic.replace(connectx=not scenario.nic.connectx))
 
-    def model(self, scenario: Scenario, seed: int, pool_scale: int = 1) -> Model:
+    def routed(self, scenario: Scenario, seed: int) -> Scenario:
+        """With this seed's ECMP hash, if the condition draws one."""
+        draws = self.other_paths and has_choice_of_paths(scenario)
+        return scenario.replace(ecmp_seed=1 + seed) if draws else scenario
+
+    def model(self, scenario: Scenario, seed: int) -> Model:
         """The scenario's arrays under this condition, but for NIC and fan-in. No shape changes."""
         fabric, random = scenario.fabric, np.random.default_rng(seed)
-        if self.other_paths:
-            scenario = scenario.replace(ecmp_seed=1 + int(random.integers(2**30)))
-        model = build(scenario, pool_scale=pool_scale, skip="idle")
+        model = build(self.routed(scenario, seed), skip="idle")
         network, schedule = model.network, model.schedule
 
         links = fabric.uplinks if len(fabric.uplinks) else np.arange(len(fabric.ends))
@@ -116,50 +116,46 @@ def _split(traffic: Traffic, ways: int) -> Traffic:
     return traffic.replace(**columns, gates=traffic.gates[:, origin], ids=None, job_runs=())
 
 
-def around(scenarios: tuple[Scenario, ...]) -> tuple[Condition, ...]:
-    """The default conditions. The given one weighs as much as all others together.
+def has_choice_of_paths(scenario: Scenario) -> bool:
+    """Whether an ECMP hash decides any message's route."""
+    traffic = scenario.traffic
+    is_free = traffic.crosses & (traffic.path == NONE).all(axis=1)
+    return bool(len(scenario.fabric.uplinks) and is_free.any())
 
-    All others have start jitter. In a fluid, senders that start together stay more alike than
-    they do with packets, which hides the rare PFC storms of a setting near the edge.
+
+def conditions_for(
+    scenarios: Sequence[Scenario], wanted: Sequence[Condition] | None
+) -> tuple[Condition, ...]:
+    """The given condition, and then the user's or the default ones.
+
+    A user may list the given one, to weigh it. Unless it stands alone, it draws ECMP paths anew.
     """
-    jittered = partial(Condition, jitter_us=10)
-    others = [
-        jittered("later CNPs", cnp_delay_us=max(each.nic.cnp_delay_us for each in scenarios) + 4),
-        jittered("less buffer", buffer=0.75),
-        jittered("degraded links", slow_links=0.125, slow_to=0.9),
-        jittered("start jitter"),
-        jittered("twice the fan-in", fan_in=2, must_gain=True),
+    if wanted is None:
+        others = _model_errors(scenarios)
+        return Condition(other_paths=True, jitter_us=_LEAST_JITTER_US, weight=len(others)), *others
+    listed = [each for each in wanted if replace(each, name="", weight=1) == Condition("")]
+    others = [_described(each) for each in wanted if each not in listed]
+    given = listed[0] if listed else Condition()
+    return replace(given, other_paths=bool(others), jitter_us=_LEAST_JITTER_US), *others
+
+
+def _model_errors(scenarios: Sequence[Scenario]) -> list[Condition]:
+    """Where the model may flatter a setting. A search would find such a place, and dig into it."""
+    nics = [each.nic for each in scenarios]
+    doubt = partial(Condition, other_paths=True, jitter_us=10, must_gain=True)
+    later_us = max(nic.cnp_delay_us for nic in nics) + 4
+    conditions = [
+        doubt("a worse fabric", cnp_delay_us=later_us, buffer=0.75, slow_links=0.125, slow_to=0.9)
     ]
-    if any(len(each.fabric.uplinks) and not each.traffic.has_paths for each in scenarios):
-        others.append(jittered("other ECMP draws", other_paths=True))
-    if any(each.nic.connectx for each in scenarios):  # as has been measured on real NICs
-        others[0] = jittered("CNPs 55 us late", cnp_delay_us=55, must_gain=True)
-    if any(each.nic.behaviours.limits_cnps and not each.nic.cnp_gap for each in scenarios):
-        others.append(jittered("CNP gap per port", cnp_gap_per_port=True, must_gain=True))
-    return (Condition(weight=len(others)), *others)
-
-
-def with_given(conditions: Sequence[Condition]) -> tuple[Condition, ...]:
-    """The user's conditions, after the given one; they may list that themselves, to weigh it."""
-    given = [each for each in conditions if replace(each, name="", weight=1) == Condition("")]
-    others = [each for each in conditions if each not in given]
-    return (
-        given[0] if given else Condition(),
-        *(each if each.name != Condition.name else _described(each) for each in others),
-    )
-
-
-def out_of_step(conditions: tuple[Condition, ...]) -> tuple[Condition, ...]:
-    """If none has start jitter, the given one gets a few packets' worth.
-
-    Fluid senders that start at one instant can stay exactly alike, as real ones never do. A search
-    would find a setting that is good only then.
-    """
-    if any(each.jitter_us for each in conditions):
-        return conditions
-    return replace(conditions[0], jitter_us=_LEAST_JITTER_US), *conditions[1:]
+    if any(nic.behaviours.limits_cnps for nic in nics):  # as has been measured on real NICs
+        conditions.append(doubt("CNPs 55 us late", cnp_delay_us=55))
+    if any(nic.behaviours.limits_cnps and not nic.cnp_gap for nic in nics):
+        conditions.append(doubt("CNP gap per port", cnp_gap_per_port=True))
+    return conditions
 
 
 def _described(condition: Condition) -> Condition:
+    if condition.name != Condition.name:
+        return condition
     changed = {k: v for k, v in vars(condition).items() if v != getattr(Condition, k)}
     return replace(condition, name=", ".join(f"{key}={value}" for key, value in changed.items()))

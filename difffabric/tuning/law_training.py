@@ -16,7 +16,6 @@ from difffabric.engine.model import per_port
 from difffabric.engine.stacking import stack
 from difffabric.errors import InputError
 from difffabric.scenario import Scenario
-from difffabric.tuning.evaluation.runs import Job
 from difffabric.tuning.objectives import Custom, Objective, ObjectiveSpec, losses, measure
 
 _PATIENCE = 3  # a run is cut off at this many times its time under the law that was given
@@ -54,7 +53,9 @@ def train_law(
     law = jax.tree.map(np.asarray, law)  # a weak type would turn strong, and compile again
     wanted, random, count = Objective.of(objective), np.random.default_rng(seed), len(scenarios)
     settings = batch.stack([per_port(each, each.setting) for each in scenarios])
-    jobs = Job(stack(scenarios), settings, np.arange(count), np.tile(wanted.weights, (count, 1)))  # type: ignore[arg-type]
+    jobs = batch.Run(
+        stack(scenarios), settings, np.arange(count), np.tile(wanted.weights, (count, 1))
+    )  # type: ignore[arg-type]
     (before, elapsed_us), _ = batch.spread(_gradient, jobs, law, customs=wanted.customs)
     jobs = jobs._replace(model=jobs.model._replace(limit_us=_PATIENCE * elapsed_us))
     optimizer = optimizer or optax.adam(optax.cosine_decay_schedule(0.01, steps, 0.05))
@@ -77,7 +78,7 @@ def train_law(
     return TrainedLaw(law, pd.Series(losses, name="loss").rename_axis("step"))
 
 
-def _gradient(job: Job, law: RateLaw, customs: tuple[Custom, ...]) -> tuple[Any, RateLaw]:
+def _gradient(job: batch.Run, law: RateLaw, customs: tuple[Custom, ...]) -> tuple[Any, RateLaw]:
     def loss(law: RateLaw) -> tuple[Any, Any]:
         result = loop.run(job.model, job.setting, job.seed, law, differentiable=True)
         figures = measure(job.model, result, customs)

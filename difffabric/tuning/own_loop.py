@@ -16,9 +16,10 @@ from difffabric.control.setting import By, Setting
 from difffabric.errors import InputError
 from difffabric.scenario import Scenario, check_scenario
 from difffabric.simulation import Given, setting_of, under_law
-from difffabric.tuning.evaluation.evaluator import Evaluator
+from difffabric.tuning.descent import slopes_at
+from difffabric.tuning.evaluation import draw, evaluate
 from difffabric.tuning.objectives import Objective
-from difffabric.tuning.optimizers.descent import Descent
+from difffabric.tuning.problem import Problem
 from difffabric.tuning.space import Bounds, Space
 
 _EDGE = 0.02  # of a range; a knob at its end is moved in by this, so that it can move at all
@@ -95,16 +96,15 @@ def check_gradient(
     space = numbers.space
     if pairs < 2 * space.size or not 0 < width <= 0.5:
         raise InputError(f"give at least {2 * space.size} pairs, and a width from 0 to 0.5")
-    evaluator = Evaluator([scenario], None, Objective.of(), conditions=[], mode=mode, seed=seed)
-    evaluator.size_up()
-    point, draws = space.encode(setting), evaluator.draws(1)
-    weights = evaluator.objective.weights[None, None]
-    (gradient,) = Descent(evaluator, space, [setting], steps=1).gradients(weights, draws[0])
+    objective, random = Objective.of(limits={"completion_us": None}), np.random.default_rng(seed)
+    problem = Problem.of([scenario], objective, conditions=[], mode=mode).condensed
+    point, draws = space.encode(setting), draw(problem, [0], random)
+    (gradient,) = slopes_at(problem, space, [(point, draws[0], objective.weights)])
 
-    steps = width * np.random.default_rng(seed).standard_normal((pairs, space.size))
+    steps = width * random.standard_normal((pairs, space.size))
     ends = np.clip([point + steps, point - steps], 0, 1)
-    scores = evaluator.score([*map(space.snap, ends.reshape(-1, space.size))], draws)
-    rises = np.subtract(*scores.change.reshape(2, pairs))
+    scores = evaluate(problem, [*map(space.snap, ends.reshape(-1, space.size))], draws)
+    rises = np.subtract(*scores.goal.reshape(2, pairs))
     ended = scores.finished.reshape(2, pairs).all(axis=0)
     sampled = np.linalg.lstsq((ends[0] - ends[1])[ended], rises[ended])[0]
     cosine = gradient @ sampled / (np.linalg.norm(gradient) * np.linalg.norm(sampled) + 1e-30)

@@ -22,8 +22,7 @@ from difffabric.errors import InputError
 from difffabric.fabric.topology import Kind
 from difffabric.scenario import Scenario, check_scenario
 from difffabric.simulation import Given, setting_of, under_law
-from difffabric.tuning.evaluation.runs import differentiable_form
-from difffabric.tuning.job_figures import with_jobs
+from difffabric.tuning.evaluation import differentiable_form
 from difffabric.tuning.objectives import Custom, Objective, ObjectiveSpec, losses, measure
 from difffabric.tuning.space import regroup
 
@@ -90,8 +89,7 @@ def sensitivity(
         raise InputError("`confirm` must be 0 or more, and a check needs at least 2 seeds")
     setting = setting_of(scenario, setting, law_of(mode).knobs)
     law, scenario = law_of(mode, setting), under_law(scenario, setting).replace(setting=setting)
-    (scenario,), objective, _ = with_jobs((scenario,), objective, None)
-    wanted = Objective.of(objective)
+    wanted = Objective.of(objective, scenarios=[scenario])
     table, point = _items(scenario, law), _point(scenario, law, wanted)
     none: Changes = {kind: jnp.zeros(_size(point, kind)) for kind in table["kind"].unique()}
 

@@ -132,6 +132,17 @@ class Space:
                 }
         return [name for name in self.names if before[name] != after[name]]
 
+    def at_edges(self, setting: Setting) -> list[str]:
+        """The changed knobs that lie at an end of their usual range, where devices allow more."""
+        changed = self.changed(setting)
+        return [
+            knob.name
+            for knob, low, high, hard in self.axes
+            if knob.name in changed and knob.limits != (0, 1) and not hard
+            if ((setting[knob.name] >= high).all() and (high < knob.limits[1]).all())
+            or ((setting[knob.name] <= low).all() and (low > knob.limits[0]).all())
+        ]
+
     def _values(self, point: Any, xp: Any) -> dict[str, Any]:
         ends = np.cumsum([axis.low.size for axis in self.axes])
         return {

@@ -1,5 +1,6 @@
-"""`tune`: the search from end to end."""
+"""`tune`: search for candidates, choose one, and test it on fresh draws."""
 
+import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -7,29 +8,31 @@ from typing import Any, Literal
 
 import numpy as np
 
+from difffabric import batch
 from difffabric.batch.grouping import run_concurrently
 from difffabric.control.knobs import THRESHOLDS
 from difffabric.control.law import RateLaw
+from difffabric.control.modes import is_built_in
 from difffabric.control.setting import By, Setting
 from difffabric.errors import InputError, InputWarning, unknown
 from difffabric.scenario import Scenario
 from difffabric.simulation import setting_of
+from difffabric.tuning import starts as known
+from difffabric.tuning.black_box import BASELINES, polish
+from difffabric.tuning.choice import choose
 from difffabric.tuning.conditions import Condition
-from difffabric.tuning.evaluation.evaluator import Evaluator
-from difffabric.tuning.evaluation.gradients import compile_gradients
-from difffabric.tuning.job_figures import with_jobs
+from difffabric.tuning.descent import descend
+from difffabric.tuning.evaluation import compile_gradients, draw, for_engine
 from difffabric.tuning.objectives import Limits, Objective, ObjectiveSpec
-from difffabric.tuning.optimizers import starts as known
-from difffabric.tuning.optimizers.black_box import BASELINES, polish
-from difffabric.tuning.optimizers.descent import descend, scattered
-from difffabric.tuning.optimizers.effort import Effort
-from difffabric.tuning.optimizers.search import Search, distinct
+from difffabric.tuning.problem import Problem
+from difffabric.tuning.search import Budget, Progress, Search, best_of, distinct
 from difffabric.tuning.space import Bounds, Space
 from difffabric.tuning.tuned import Tuned
-from difffabric.tuning.verdict import conclude, rollout
+from difffabric.tuning.verdict import Verdict
 
 METHODS = ("gradient", "descent", *BASELINES)
 _DESCENT_SHARE = 0.75  # of the search's runs; the polish gets the rest
+_SAMPLES = 4  # of every case, which the steps of a search meet in turn
 
 
 def tune(
@@ -50,7 +53,7 @@ def tune(
     method: str = "gradient",
     mode: str | RateLaw = "sampled",
     effort: float = 1.0,
-    progress: Callable[[float, str], None] | None = None,
+    progress: Progress | None = None,
     on_best: Callable[[Setting], None] | None = None,
     share: float = 0.9,
 ) -> Tuned:
@@ -64,9 +67,10 @@ def tune(
     `knobs` are tuned (by default all that the NIC has, but `window`), less those in `freeze`,
     within `bounds`. Thresholds are for the whole fabric, or `by` speed, tier or port.
 
-    Candidates are judged as given and under `conditions` (by default a set around the given one;
-    `[]` for none), by their mean or their worst. A change is advised if the gain's whole interval
-    lies above the share `worth`. It has the fewest knobs that give `share` of the best gain.
+    Candidates are judged as given and under `conditions` (by default a set around the given one),
+    by their mean or their worst. They must also slow no other traffic on the same fabric;
+    `conditions=[]` lifts that guard too. A change is advised if the gain's whole interval lies
+    above the share `worth`. It has the fewest knobs that give `share` of the best gain.
 
     The search starts from the current setting and from `starts` (by default the presets and a few
     quick settings). `method` is `"gradient"` (descent, then polish), `"descent"` alone, or a
@@ -81,39 +85,35 @@ def tune(
         raise InputError("the effort must be above 0 and at most 1,000, and `worth` from 0 to 1")
     if not 0 < share <= 1:
         raise InputError("the share of the gain must be above 0 and at most 100%")
-    scenarios, objective, limits = with_jobs(scenarios, objective, limits)
-    wanted = Objective.of(objective, limits)
-    evaluator = Evaluator(
-        scenarios, weights, wanted, conditions, judge, mode, seed, by != "fabric", jittered=True
-    )
-    if knobs is None and not evaluator.is_built_in:
-        knobs = [*THRESHOLDS, *(knob.name for knob in evaluator.law.knobs if knob.search)]
-    space = Space.of(
-        scenarios, knobs=knobs, freeze=freeze, bounds=bounds, by=by, own=evaluator.law.knobs
-    )
-    if method not in BASELINES and not (
-        evaluator.law.smooth or evaluator.law.differentiable_form()
-    ):
-        message = f"{evaluator.law!r} has no `differentiable_form`, so it is tuned by CMA-ES"
+    wanted = Objective.of(objective, limits, scenarios)
+    problem = Problem.of(scenarios, wanted, weights, conditions, judge, mode)
+    law, first = problem.law, scenarios[0]
+    if knobs is None and not is_built_in(law):
+        knobs = [*THRESHOLDS, *(knob.name for knob in law.knobs if knob.search)]
+    space = Space.of(scenarios, knobs=knobs, freeze=freeze, bounds=bounds, by=by, own=law.knobs)
+    if method not in BASELINES and not (law.smooth or law.differentiable_form()):
+        message = f"{law!r} has no `differentiable_form`, so it is tuned by CMA-ES"
         warnings.warn(message, InputWarning, stacklevel=2)
         method = "cma"
-    search = Search(evaluator, space, np.random.default_rng([seed, 1]))
-    search.report, search.on_best = progress or search.report, on_best or search.on_best
-
-    presets = known.presets(scenarios[0])
-    starts = known.usual(scenarios[0]) if starts is None else starts
-    origins = [setting_of(scenarios[0], each) for each in (None, *starts)]
-    if strays := [each.law for each in origins if each.law != origins[0].law]:
+    starts = known.usual(first) if starts is None else starts
+    origins = [setting_of(first, each) for each in (None, *starts)]
+    if strays := [each.law for each in origins if each.law != first.setting.law]:
         raise InputError(f"a start is one of {strays[0].upper()}, not of {origins[0].law.upper()}")
+
+    random = np.random.default_rng([seed, 1])
+    search = begin(problem.condensed, space, method, effort, random, progress, on_best)
     try:
-        begin(search, origins, effort, method)
+        search.score(distinct([*map(space.adopt, origins)]), "start", 0)
         optimize(search, method)
-        return conclude(search, presets, worth, interrupted=False, share=share)
+        choice, interrupted = choose(problem, search, share), False
     except KeyboardInterrupt:
         if not search.tried:
             raise
-        search.effort = Effort(min(search.effort.runs, 300))
-        return conclude(search, presets, worth, interrupted=True)
+        search.report(1, "interrupted; testing the best so far")
+        choice, interrupted = choose(problem, search, share=None), True
+    search.report(1, "testing on fresh draws")
+    verdict = Verdict.of(problem, choice.setting, worth, random)
+    return Tuned.of(search, choice, verdict, interrupted)
 
 
 def retune(
@@ -127,36 +127,37 @@ def retune(
     return tune(today, **{"starts": (), "worth": 0.03, **options})
 
 
-def begin(search: Search, origins: Sequence[Setting], effort: float, method: str) -> None:
-    """Size the effort and score the starts, while the gradient compiles."""
-    evaluator = search.evaluator
-    gradient = [] if method in BASELINES else [partial(compile_gradients, evaluator)]
-
-    def size() -> None:
-        search.announce("compiling")
-        if not search.effort.runs:
-            in_turn = method == "annealing"  # it tries one setting at a time
-            width = 1 if in_turn else evaluator.width_of(evaluator.parts)
-            search.effort = Effort.of(evaluator.size_up(), effort, width)
-
-    def screen() -> None:
-        size()
-        search.score(distinct([*map(search.space.adopt, origins)]), "start", 0)
-        evaluator.compile_runs()
-        if gradient and evaluator.is_dcqcn and len(evaluator.parts) == 1:  # there is time to spare
-            rollout.compile_stages(evaluator)
-
-    if len(evaluator.parts) > 1:
-        size()  # which tells the phases that are worth a gradient
-    run_concurrently([screen, *gradient])
+def begin(
+    problem: Problem,
+    space: Space,
+    method: str,
+    effort: float,
+    random: np.random.Generator,
+    progress: Progress | None = None,
+    on_best: Callable[[Setting], None] | None = None,
+) -> Search:
+    """A search that has tried nothing yet. Its run and its gradient compile side by side."""
+    report, count = progress or (lambda done, stage: None), len(problem.cases)
+    began, keep = time.perf_counter(), on_best or (lambda setting: None)
+    tasks: list[Any] = [partial(draw, problem, [*range(count)] * _SAMPLES, random)]
+    if method not in BASELINES:
+        tasks.append(partial(compile_gradients, problem, space.base))
+    report(0, "compiling a run" + " and its gradient" * (method not in BASELINES))
+    draws, *_ = run_concurrently(tasks)
+    samples = [draws[first : first + count] for first in range(0, len(draws), count)]
+    run = batch.Run(draws[0].models[0], for_engine(problem, problem.scenarios[0], None), 0)
+    width = 1 if method == "annealing" else batch.runs_at_once(run, problem.law)
+    budget = Budget.of(problem, samples[0], effort, width)
+    return Search(problem, space, samples, budget, random, report, keep, began)
 
 
 def optimize(search: Search, method: str) -> None:
-    starts = [each.setting for each in search.best(search.effort.starts)]
+    """From the best of the starts, until the budget is spent."""
+    starts = [each.setting for each in best_of(search.tried, 8)]
     if method in BASELINES:
         BASELINES[method](search, starts)
     elif method == "descent":
-        descend(search, scattered(search, starts), search.left)
+        descend(search, starts, search.left)
     else:
-        descend(search, scattered(search, starts), _DESCENT_SHARE * search.left)
-        polish(search, search.best()[0].setting)
+        descend(search, starts, _DESCENT_SHARE * search.left)
+        polish(search, best_of(search.tried, 1)[0].setting)

@@ -108,7 +108,7 @@ def test_a_damaged_program_in_the_cache_is_replaced(tmp_path):
     largest.write_bytes(largest.read_bytes()[:100])
     again = simulate()
     assert again.stdout == first.stdout
-    assert again.stderr.count("\n") == 1 and "compiled again" in again.stderr
+    assert again.stderr.count("warning") == 1 and "compiled again" in again.stderr
     assert largest.stat().st_size > 100
 
 

@@ -51,6 +51,27 @@ def test_every_output_tells_of_the_same_run(config, tmp_path):
     assert "--force" in again.err
 
 
+@pytest.mark.slow
+def test_the_answer_comes_first_in_one_screen_with_its_spread_when_asked(config):
+    arguments = "simulate", config, "--draws", 3
+    lines, printed = run(*arguments).out.splitlines(), run(*arguments, "--json").json
+    assert f"takes {printed['jobs'][0]['time_us']:.0f} us; over 3 ECMP draws" in lines[0]
+    assert len(lines) <= 30 and max(map(len, lines)) <= 100
+    scenario, (spread,) = difffabric.load(config), printed["spread"]
+    times_us = [float(difffabric.simulate(scenario, seed=n).completion_us) for n in range(3)]
+    assert spread["mean_us"] == pytest.approx(np.mean(times_us), rel=0.01)
+    assert "The hottest ports" in run(*arguments, "--details").out
+
+
+def test_notes_give_way_to_the_answer_on_a_full_screen(capsys):
+    output.show_screen(
+        ["answer"] * 20, [f"note {n} " + "word " * 30 for n in range(9)], "End.", False
+    )
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[:20] == ["answer"] * 20 and lines[21].startswith("- note 0")
+    assert 29 <= len(lines) <= 30 and lines[-1].startswith("End. --details")
+
+
 def test_the_docs_name_every_column(config, tmp_path, reference):
     manual = (reference.parent / "docs/formats.md").read_text()
     run("simulate", config, "--out", tmp_path / "run")
@@ -118,7 +139,7 @@ def test_a_long_run_logs_the_time_left_at_its_pace_since_compiling(monkeypatch, 
     with output.progress("Simulating") as update:
         for done in (0.05, 0.1, 0.25):
             update(done)
-    assert capsys.readouterr().err == "Simulating: 25%, about 0:01:15 left\n"
+    assert capsys.readouterr().err == "Simulating\nSimulating: 25%, about 0:01:15 left\n"
 
 
 def test_an_example_is_listed_copied_and_never_replaced_unasked(tmp_path):

@@ -5,12 +5,12 @@ import pytest
 import small
 from compiles import compilations
 
-from difffabric import Scenario, Traffic, simulate
+from difffabric import Scenario, Traffic, run, simulate
 from difffabric.fabric import star
-from difffabric.tuning.evaluation.evaluator import Evaluator
+from difffabric.tuning.evaluation import draw, whole_run
 from difffabric.tuning.objectives import Objective
+from difffabric.tuning.problem import Problem
 from difffabric.tuning.space import regroup
-from difffabric.tuning.verdict.whole import single_runs
 
 LARGER = Scenario(star(9), Traffic.of(range(1, 8), 0, 2e6), nic="hpcc-ns3")
 
@@ -40,11 +40,14 @@ def test_padding_changes_no_array_and_a_larger_incast_compiles_no_loop():
 @pytest.mark.slow
 def test_the_tuner_runs_an_edited_scenario_with_the_same_program_and_its_own_arrays():
     def tuners_run(scenario):
-        return single_runs(Evaluator([scenario], None, Objective.of(), []), None)[0]
+        problem = Problem.of([scenario], Objective.of(), conditions=[])
+        (drawn,) = draw(problem, [0], np.random.default_rng(0))
+        return whole_run(problem, None, drawn), problem.conditions[0], drawn.seed
 
-    plain, padded = simulate(small.incast()), tuners_run(small.incast())
+    padded, condition, seed = tuners_run(small.incast())
+    plain = run(condition.model(small.incast(), seed), small.incast().setting, seed)
     for name in ("finish_us", "port_peak_kb", "cost_us"):
         np.testing.assert_allclose(getattr(padded, name), getattr(plain, name), rtol=1e-3)
     with compilations() as seen:
-        larger = tuners_run(LARGER)
+        larger, *_ = tuners_run(LARGER)
     assert (len(larger.finish_us), len(larger.port_peak_kb), seen) == (7, 18, [])

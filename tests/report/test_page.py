@@ -1,15 +1,15 @@
-"""The page of `tune --out`, on a stand-in for the tuner's answer."""
+"""The page of `tune --out`."""
 
+from dataclasses import replace
 from html.parser import HTMLParser
-from types import SimpleNamespace
 
-import pandas as pd
 import pytest
-from format_support import ns3_folder
+from tuning_support import incast
 
 import difffabric
 from difffabric.report import page
 
+pytestmark = pytest.mark.slow
 NAME = '<script>alert("A&B")</script>'
 
 
@@ -26,28 +26,24 @@ class Page(HTMLParser):
         self.text += data
 
 
-@pytest.fixture
-def tuned(tmp_path, monkeypatch):
-    monkeypatch.setattr(page.tuning, "tables", lambda _: {"Knobs": pd.DataFrame({"of": [NAME]})})
-    scenario = difffabric.load(ns3_folder(tmp_path)).replace(name=NAME)
-    return SimpleNamespace(
-        scenarios=(scenario,),
-        setting=scenario.setting.replace(g=1 / 16, window=1),
-        keep=False,
-        verdict="Adopt it.",
-        reasons=("Queues are shorter.",),
-        cautions=(f"Mind {NAME}.",),
-        history=pd.DataFrame(),
-    )
+@pytest.fixture(scope="module")
+def tuned():
+    scenario = incast().replace(name=NAME, cautions=[f"Mind {NAME}."])
+    found = difffabric.tune(scenario, method="cma", effort=0.05)
+    return replace(found, setting=found.setting.replace(g=1 / 16, window=1))
 
 
-@pytest.mark.slow
 def test_the_page_stands_alone_and_keeps_names_as_text(tuned):
     shown = Page(page.tuning_page(tuned))
     assert not {"script", "link", "iframe"} & {tag for tag, _ in shown.tags}
     sources = [each[key] for _, each in shown.tags for key in ("src", "href") if key in each]
-    assert [source[:22] for source in sources] == ["data:image/png;base64,"] * 2
-    wanted = ("Adopt it.", "Queues are shorter.", f"Mind {NAME}.", f"Before and after: {NAME}")
+    assert [source[:22] for source in sources] == ["data:image/png;base64,"] * 3
+    wanted = (
+        *tuned.verdict.splitlines(),
+        *tuned.reasons,
+        f"Mind {NAME}.",
+        f"Before and after: {NAME}",
+    )
     commands = ("DCE_TCP_G_P1=960", "Save that first", "nv config apply", "EWMA_GAIN 0.0625")
     honesty = ("a ConnectX has no parameter for", "Not validated against hardware")
     assert [
@@ -56,17 +52,26 @@ def test_the_page_stands_alone_and_keeps_names_as_text(tuned):
 
 
 def test_advice_to_keep_the_setting_comes_with_no_commands(tuned):
-    tuned.keep, tuned.setting = True, tuned.scenarios[0].setting
-    text = Page(page.tuning_page(tuned)).text
+    kept = replace(tuned, refusal="no sure gain", setting=tuned.scenarios[0].setting)
+    text = Page(page.tuning_page(kept)).text
     assert "The setting to keep" in text
     assert "mlxconfig" not in text
 
 
-@pytest.mark.slow
 def test_a_training_job_is_shown_by_its_heaviest_phase_that_congests(tuned):
     whole = tuned.scenarios[0]
     calm = whole.traffic.replace(bytes=whole.traffic.bytes / 1000)
-    tuned.scenarios = (whole.replace(traffic=calm, phases=[(9, calm), (1, whole.traffic)]),)
-    text = Page(page.tuning_page(tuned)).text
+    job = whole.replace(traffic=calm, phases=[(9, calm), (1, whole.traffic)])
+    text = Page(page.tuning_page(replace(tuned, before=(difffabric.simulate(job),)))).text
     assert "on the heaviest phase that congests" in text
     assert "The hottest links" in text
+
+
+def test_today_has_one_completion_time_on_the_page(tuned):
+    today_us = tuned.jobs["before_us"][0]
+    assert tuned.figures.set_index("figure")["before"]["completion_us"] == pytest.approx(
+        today_us, abs=1
+    )
+    assert tuned.baselines["completion_us"][0] == pytest.approx(today_us, abs=1)
+    assert tuned.to_dict()["before"][0]["completion_us"] == pytest.approx(today_us, abs=1)
+    assert "finish_us" not in Page(page.tuning_page(tuned)).text  # of the diagnosis's one run

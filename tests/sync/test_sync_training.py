@@ -7,10 +7,10 @@ import pytest
 from cli_support import run
 from sync_support import JOB, WORKERS, job_file, tiny_job
 
-from difffabric import InputError, sync
+from difffabric import InputError, Traffic, simulate, sync
 from difffabric.fabric.builders import star
 from difffabric.sync import Action, Policy
-from difffabric.sync.learning import training
+from difffabric.sync.learning import codesign, training
 from difffabric.sync.learning.actions import ACTIONS, PAPER_ACTIONS, WEIGHTS, slopes_of, weights_of
 from difffabric.sync.learning.agent import Agent
 from difffabric.sync.learning.codesign import CoDesign
@@ -187,6 +187,26 @@ def test_the_command_warns_when_its_policy_misses_the_target(tmp_path):
     source = job_file(tmp_path, JOB.replace("0.85", "1.0"))
     trained = run("sync", "train", source, "--rounds", 2, "--out", tmp_path)
     assert "warning: the policy missed the target in 100% of its trial runs" in trained.err
+
+
+def test_codesign_hands_out_no_setting_that_slows_other_traffic(monkeypatch):
+    """Here the policy is the faster, the sooner the switch marks."""
+    network = sync.FabricNetwork.of(star(WORKERS + 1), 4e5)
+    job, today = tiny_job(network), network.scenario.setting
+    learner = CoDesign.of(job, QLambda(Agent(few_features, [Action("idle")]), runs=1, steps=16))
+    harsh = today.replace(kmin_kb=5, kmax_kb=55, pmax=1.0)
+    design = codesign.Design(None, learner.space.encode(harsh), None)
+
+    def run_all(job, *_):
+        return SimpleNamespace(time_ms=job.network.setting.kmin_kb)
+
+    monkeypatch.setattr(codesign.episode, "run_all", run_all)
+    chosen, burst = learner.choose(job, design, None, 0), Traffic.of([1, 2], 0, 5e5)
+    before, after, unguarded = (
+        simulate(network.scenario.replace(traffic=burst), each).completion_us
+        for each in (today, chosen, harsh)
+    )
+    assert after < 1.05 * before < unguarded
 
 
 @pytest.mark.thorough

@@ -1,11 +1,18 @@
 """Whole tunings, checked by runs that the tuner did not make."""
 
+import errno
 import json
+import re
+import signal
+import subprocess
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from cli_support import run
 from compiles import compilations
@@ -15,24 +22,20 @@ from difffabric import Setting, Traffic, simulate, tune
 from difffabric.control.knobs import Knob
 from difffabric.control.law import RateLaw
 from difffabric.fabric.topology import CapacityChange
+from difffabric.files import locked
 from difffabric.formats.settings import read_setting
-from difffabric.report.tuning import plot_front, tables
+from difffabric.report.tuning import plot_front, sections
+from difffabric.traffic import all_reduce
 from difffabric.tuning import Condition, front, retune
-from difffabric.tuning.evaluation.evaluator import Evaluator
-from difffabric.tuning.evaluation.gradients import gradients_by_part
+from difffabric.tuning.black_box import BASELINES
+from difffabric.tuning.descent import gradient_shares, slopes_at
+from difffabric.tuning.evaluation import draw, evaluate, gradients
 from difffabric.tuning.objectives import Objective
-from difffabric.tuning.optimizers.black_box import BASELINES
-from difffabric.tuning.optimizers.descent import Descent, gradient_shares
-from difffabric.tuning.optimizers.effort import Effort
-from difffabric.tuning.optimizers.search import Search
-from difffabric.tuning.optimizers.starts import quick_starts
+from difffabric.tuning.problem import Problem
 from difffabric.tuning.space import Space
-from difffabric.tuning.verdict.reranking import reranked
-from difffabric.tuning.verdict.whole import single_runs
 
 pytestmark = pytest.mark.slow
 QUICK = {"effort": 0.08, "method": "cma"}
-NEVER = incast().setting.replace(kmin_kb=1e5, kmax_kb=1e5)  # it never marks
 SCENARIO = """
 [fabric]
 kind = "star"
@@ -51,6 +54,11 @@ def mean(figure, scenario, setting):
     return np.mean([getattr(simulate(scenario, setting, seed=n), figure) for n in range(8)])
 
 
+def drawn(scenario, count=1):
+    problem = Problem.of([scenario], Objective.of(), conditions=[]).condensed
+    return problem, draw(problem, [0] * count, np.random.default_rng(0))
+
+
 @pytest.fixture(scope="module")
 def tuned():
     return tune(incast(), effort=0.2)
@@ -60,25 +68,53 @@ def test_the_answer_is_better_no_slower_and_as_good_as_it_says(tuned):
     assert not tuned.keep
     gain = 1 - mean("cost_us", incast(), tuned.setting) / mean("cost_us", incast(), None)
     assert gain > 0.15
-    assert gain == pytest.approx(tuned.conditions["gain"][0], abs=0.06)
+    assert gain == pytest.approx(tuned.gain.mean, abs=0.06)
     assert mean("completion_us", incast(), tuned.setting) < mean("completion_us", incast(), None)
     assert tuned.gain.low < tuned.gain.mean < tuned.gain.high
     assert tuned.setting.window == 0
 
 
-def test_each_conditions_gain_lies_between_its_single_runs(tuned):
-    table = tuned.conditions
-    assert (table["least"] - 1e-9 <= table["gain"]).all()
-    assert (table["gain"] <= table["most"] + 1e-9).all()
-    assert table["least"].min() < tuned.gain.mean < table["most"].max() < 1
+def test_the_verdict_gives_time_first_then_pauses_then_other_traffic(tuned):
+    time, pauses, others = tuned.verdict.splitlines()
+    gain = 1 - mean("completion_us", incast(), tuned.setting) / mean(
+        "completion_us", incast(), None
+    )
+    assert float(re.search(r"takes ([\d.]+)% less time", time)[1]) == pytest.approx(
+        100 * gain, abs=4
+    )
+    assert pauses.startswith("Pauses") and others.startswith("Other traffic is no slower")
+
+
+@pytest.mark.parametrize(
+    "traffic",
+    [Traffic.of([1, 2], 0, 30e6), all_reduce(5, 8e6), Traffic.of([1, 2, 3, 3], [0, 0, 0, 4], 5e6)],
+)
+def test_the_advice_slows_no_traffic_that_it_was_not_shown(tuned, traffic):
+    problem, draws = drawn(incast().replace(traffic=traffic), 8)
+    assert evaluate(problem, [tuned.setting], draws).changes([problem.figure_of(0, 1)]) < 0.05
+
+
+def test_each_stage_is_credited_with_what_it_found(tuned):
+    knobs = {k: v for k, v in tuned.full_setting.to_dict().items() if k in tuned.history}
+    is_winner = (tuned.history[[*knobs]] == pd.Series(knobs)).all(axis=1)
+    assert tuned.history["stage"][is_winner].iloc[0] == tuned.found_by
+    gain = tuned.baselines.set_index("setting")["gain"]
+    leader = "best start" if tuned.found_by == "start" else f"after {tuned.found_by}"
+    assert gain[leader] == gain.get("every knob tuned", gain["tuned"])
+    assert gain["tuned"] == pytest.approx(tuned.gain.mean)
+
+
+def test_if_only_queues_improve_the_verdict_says_so():
+    found = tune(incast(8e6).replace(setting="pfc-only"), **QUICK)
+    assert re.match(r"Change \d+ knobs, for fewer pauses and shorter queues only", found.verdict)
 
 
 def test_the_verdict_sets_it_beside_the_presets_and_the_bound(tuned):
-    rivals = tuned.rivals.set_index("setting")["cost_us"]
-    assert rivals["tuned"] < rivals[["current", "hpcc", "simai", "pfc-only"]].min()
+    costs = tuned.baselines.set_index("setting")["cost_us"]
+    assert costs["tuned"] < costs[["current", "hpcc", "simai", "pfc-only"]].min()
     bound = tuned.what_if.set_index("what_if")["completion_us"]
     assert bound["bandwidth bound"] == pytest.approx(4 * 1500 * 0.083, rel=1e-3)
-    assert tuned.changes["put_back"].max() > 0.02
+    assert tuned.changes["loss_if_reverted"].max() > 0.02
     assert "never against hardware" in tuned.cautions[-1]
     assert json.dumps(tuned.to_dict())
 
@@ -98,10 +134,8 @@ def test_the_gradient_pulls_on_the_knob_that_matters():
     space = Space.of([incast()], knobs=["increase_timer_us", "hai_mbps"])
     sooner = incast().setting.replace(increase_timer_us=50, hai_mbps=400)
     assert mean("cost_us", incast(), sooner) < 0.8 * mean("cost_us", incast(), None)
-    pull = gradient_shares(
-        Evaluator([incast()], None, Objective.of(), []), space, sooner, points=20
-    )
-    assert pull["increase_timer_us"] > 0.9
+    problem, draws = drawn(incast(), 20)
+    assert gradient_shares(problem, space, sooner, draws)["increase_timer_us"] > 0.9
 
 
 def test_a_seed_gives_one_answer_and_a_second_tuning_compiles_no_run(tuned):
@@ -110,18 +144,6 @@ def test_a_seed_gives_one_answer_and_a_second_tuning_compiles_no_run(tuned):
     assert again.setting == tuned.setting
     assert again.history.drop(columns="seconds").equals(tuned.history.drop(columns="seconds"))
     assert not [name for name in seen if "block" in name]
-
-
-def test_with_no_conditions_senders_still_start_out_of_step(monkeypatch):
-    jitters, model = [], Condition.model
-
-    def noted(condition, *arguments):
-        jitters.append(condition.jitter_us)
-        return model(condition, *arguments)
-
-    monkeypatch.setattr(Condition, "model", noted)
-    tune(incast(), method="random", starts=[], conditions=[], effort=0.01)
-    assert set(jitters) == {0, 1}
 
 
 def test_descent_alone_improves_on_its_start():
@@ -135,9 +157,8 @@ def test_descent_alone_improves_on_its_start():
 @pytest.mark.thorough
 def test_a_ports_threshold_has_a_slope_only_where_bytes_queue():
     space, objective = Space.of([incast()], knobs=["kmin_kb"], by="port"), Objective.of()
-    evaluator = Evaluator([incast()], None, objective, [], grouped=True)
-    descent = Descent(evaluator, space, [incast().setting], steps=1)
-    (slopes,) = descent.gradients(objective.weights[None, None], *evaluator.draws(1))
+    problem, draws = drawn(incast())
+    (slopes,) = slopes_at(problem, space, [(space.encode(space.base), *draws, objective.weights)])
     assert [port for port, x in zip(space.base.groups, slopes, strict=True) if x] == ["5>0"]
 
 
@@ -146,6 +167,7 @@ def test_each_baseline_improves_on_the_current_setting(method):
     found = tune(incast(), method=method, starts=[], conditions=[], effort=0.08)
     assert mean("cost_us", incast(), found.setting) < 0.9 * mean("cost_us", incast(), None)
     assert found.gradients == 0
+    assert "Other traffic was not tried" in found.verdict
 
 
 def test_without_congestion_it_says_keep_what_you_have():
@@ -155,14 +177,15 @@ def test_without_congestion_it_says_keep_what_you_have():
     assert found.setting == calm.setting
     assert found.verdict.startswith("Keep what you have")
     assert "DCQCN never acted" in found.reasons[0]
-    assert "Changed knobs" not in tables(found)
+    assert "Changed knobs" not in [each.title for each in sections(found)]
 
 
 def test_it_never_advises_slower_unless_asked():
     flat_out = incast().replace(setting="pfc-only")
     fastest_us = mean("completion_us", flat_out, None)
+    slower = {"limits": {"completion_us": None}, "conditions": []}
     kept = tune(flat_out, objective="queue_delay_us", **QUICK)
-    lifted = tune(flat_out, objective="queue_delay_us", limits={"completion_us": None}, **QUICK)
+    lifted = tune(flat_out, objective="queue_delay_us", **slower, **QUICK)
     assert mean("completion_us", flat_out, kept.setting) < 1.01 * fastest_us
     assert mean("completion_us", flat_out, lifted.setting) > 1.1 * fastest_us
     assert any("worsens" in each and "completion time" in each for each in lifted.reasons)
@@ -173,57 +196,40 @@ def test_an_objective_can_be_a_function_of_the_result():
     def near_600_kb(result):
         return 1 + jnp.log(result.port_mean_kb.max() / 600) ** 2
 
-    found = tune(incast(8e6), objective=near_600_kb, limits={"completion_us": None}, **QUICK)
+    as_given = {"limits": {"completion_us": None}, "conditions": []}
+    found = tune(incast(8e6), objective=near_600_kb, **as_given, **QUICK)
     assert found.after[0].port_mean_kb.max() == pytest.approx(600, rel=0.35)
     assert "near_600_kb" in found.verdict
 
 
 def test_a_mix_gets_one_setting_and_a_before_and_after_for_each():
     mix = [incast(), incast(4e6, "long")]
-    found = tune(mix, weights=[1, 3], freeze=["g"], bounds={"kmin_kb": (50, 80)}, **QUICK)
+    found = tune(mix, weights=[1, 3], freeze=["g"], bounds={"ai_mbps": (50, 80)}, **QUICK)
     costs = found.figures.query("figure == 'cost_us'").set_index("scenario")
     for scenario in mix:
         assert costs["after"][scenario.name] < costs["before"][scenario.name]
         expected = mean("cost_us", scenario, found.setting)
         assert costs["after"][scenario.name] == pytest.approx(expected, rel=0.06)
     assert found.setting.g == 1 / 256
-    assert 50 <= found.setting.kmin_kb <= 80
+    assert 50 <= found.setting.ai_mbps <= 80
 
 
 def test_phases_are_tuned_on_and_the_whole_traffic_confirms():
     phases = [(3.0, incast().traffic), (1.0, incast(3e6).traffic)]
     found = tune(incast(8e6).replace(phases=phases, cautions=["Mind the firmware."]), **QUICK)
     weighted = 3 * mean("completion_us", incast(), None) + mean("completion_us", incast(3e6), None)
-    assert found.figures["before"][1] == pytest.approx(weighted, rel=0.08)
+    assert found.baselines["completion_us"][0] == pytest.approx(weighted, rel=0.08)
+    whole_us = mean("completion_us", incast(8e6), None)
+    assert found.jobs["before_us"][0] == pytest.approx(whole_us, rel=0.08)
     assert found.before[0].completion_us > found.after[0].completion_us > 4 * 8000 * 0.083
-    assert "of the whole traffic" in found.verdict and "condensed phases" in found.reasons[0]
+    assert any("condensed phases" in each for each in found.reasons)
     assert "Mind the firmware." in found.cautions
-
-
-def condensed():
-    return incast(8e6).replace(phases=[(1.0, incast().traffic)])
-
-
-def test_the_whole_traffic_chooses_among_the_finalists():
-    scenario = condensed()
-    evaluator = Evaluator(
-        [scenario], None, Objective.of(limits={"completion_us": None}), conditions=[]
-    )
-    search = Search(evaluator, Space.of([scenario]), np.random.default_rng(0), Effort(100))
-    never, quick = (search.space.adopt(each) for each in (NEVER, quick_starts(scenario)[0]))
-    assert mean("cost_us", incast(8e6), never) > 1.5 * mean("cost_us", incast(8e6), quick)
-    assert reranked(search, [never, quick], single_runs(evaluator, None))[-1] == never
 
 
 def test_the_gradient_is_taken_on_the_phase_that_marks_though_another_is_heavier():
     phases = [(100.0, incast(5e4).traffic), (1.0, incast().traffic)]  # the first only queues
-    evaluator = Evaluator([incast().replace(phases=phases)], None, Objective.of(), [])
-    evaluator.size_up()
-    weights = evaluator.objective.weights[None, None]
-    (((part, slope),),) = gradients_by_part(
-        evaluator, [incast().setting], weights, *evaluator.draws(1)
-    )
-    assert part.weight == 1
+    problem, draws = drawn(incast().replace(phases=phases))
+    (slope,) = gradients(problem, [(incast().setting, *draws, problem.objective.weights)])
     assert slope.kmin_kb != 0
 
 
@@ -242,7 +248,6 @@ def test_a_what_if_shows_that_collisions_are_the_trouble():
     found = tune(colliding(), conditions=conditions, judge="worst", **QUICK)
     assert found.what_if.set_index("what_if")["saved"]["no ECMP collisions"] > 0.45
     assert any("no ECMP collisions" in reason for reason in found.reasons)
-    assert found.gain.mean == pytest.approx(found.conditions["gain"].min())
 
 
 def test_an_interrupted_tuning_keeps_its_best_so_far():
@@ -274,6 +279,8 @@ def test_nothing_on_the_front_is_beaten_in_both_figures():
     assert not (beaten & table["on_front"]).any()
     assert table["on_front"].sum() >= 4
     assert beaten[table["name"] == "current"].all()
+    assert table.set_index("name")["other_traffic"]["current"] == 0
+    assert not table["safe"].iloc[0]  # the shortest queues leave links idle
     assert plot_front(table).axes[0].lines
 
 
@@ -311,9 +318,53 @@ def test_the_command_writes_the_setting_that_it_scored(tmp_path):
     assert "Cost is completion time" in (tmp_path / "out" / "report.html").read_text("utf-8")
     again = run(*arguments)
     assert (again.code, "--force" in again.err) == (2, True)
-    shown = run(*arguments[:4], "--retune", "--condition", "none").out
-    assert "Before and after" in shown
-    assert "95% interval" in shown
+    shown = run(*arguments[:4], "--retune")
+    lines = shown.out.splitlines()
+    assert lines[0].startswith("Change") and "95% interval" in " ".join(lines[:2])
+    assert len(lines) <= 30 and max(map(len, lines)) <= 100
+    assert "Tuning: compiling" in shown.err
+    assert "Before and after" in run(*arguments[:4], "--method", "cma", "--details").out
+
+
+def test_a_full_disk_leaves_the_earlier_files_and_a_busy_folder_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "in.toml").write_text(SCENARIO)
+    (out := tmp_path / "out").mkdir()
+    (out / "setting.toml").write_text("earlier")
+    arguments = "tune", tmp_path / "in.toml", "--effort", 0.02, "--method", "cma", "--out", out
+    with locked(out):
+        refused = run(*arguments, "--force")
+    assert (refused.code, "another command" in refused.err) == (2, True)
+    assert "Tuning" not in refused.err
+
+    def write_bytes(path, data, write=Path.write_bytes):
+        if "report" in path.name:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(path, data)
+
+    monkeypatch.setattr(Path, "write_bytes", write_bytes)
+    done = run(*arguments, "--force")
+    assert (done.code, done.out.startswith("Change")) == (2, True)
+    assert (out / "setting.toml").read_text() == "earlier"
+    assert sorted(each.name for each in out.iterdir()) == ["best-so-far.toml", "setting.toml"]
+
+
+@pytest.mark.parametrize("command", ["tune", "simulate"])
+def test_ctrl_c_does_not_wait_for_a_compilation(command, tmp_path):
+    """Here a compilation never ends."""
+    program = (
+        "import sys, threading; from difffabric import cli; from difffabric.engine import loop\n"
+        "def compile(*_): print('stuck', flush=True); threading.Event().wait()\n"
+        "loop.run = loop.compiled_begin = compile; cli.main()"
+    )
+    arguments = [sys.executable, "-c", program, command, "incast", "--out", tmp_path / "out"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        try:
+            assert b"stuck" in process.stdout.readline()
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 130
+        finally:
+            process.kill()
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(

@@ -11,22 +11,21 @@ from tuning_support import colliding, incast
 from difffabric import InputError, Scenario, Setting, Traffic
 from difffabric.cli import tune_options
 from difffabric.control.knobs import KNOBS
-from difffabric.engine.model import build
-from difffabric.fabric import leaf_spine
+from difffabric.engine.model import build, route
+from difffabric.fabric import fat_tree, leaf_spine, star
 from difffabric.tuning import Condition
-from difffabric.tuning.conditions import around, with_given
-from difffabric.tuning.evaluation.evaluator import Evaluator
-from difffabric.tuning.evaluation.scores import Scores
+from difffabric.tuning.conditions import conditions_for
+from difffabric.tuning.guards import guards_of
 from difffabric.tuning.objectives import FIGURES, Objective
-from difffabric.tuning.optimizers.effort import Effort
+from difffabric.tuning.problem import Problem
+from difffabric.tuning.scores import Scores
 from difffabric.tuning.space import Space
-from difffabric.tuning.verdict import refusals, wording
-from difffabric.tuning.verdict.causes import bound_us
+from difffabric.tuning.verdict import Verdict
+from difffabric.tuning.what_if import bound_us
 
 FAST_UPLINKS = Scenario(
     leaf_spine(2, 4, spines=2, uplink_gbps=400), Traffic.of(range(4), range(4, 8), 1e6)
 )
-GIVEN = (Condition(),)
 points = st.integers(0, 10**6).map(np.random.default_rng)
 
 
@@ -110,76 +109,123 @@ def test_a_bad_objective_is_refused_with_its_cause(wish, limits, words):
         Objective.of(wish, limits)
 
 
-def scores(after, objective=None, conditions=GIVEN, condition=None, worst=False):
-    """The current setting, with every figure at 100, and one other with these figures by draw."""
+def scores(after, objective=None, conditions=(), case=None, judge="mean"):
+    """Today's setting, with every figure at 100, and one other with these figures by draw."""
+    problem = Problem.of([incast()], objective or Objective.of(), None, conditions, judge)
     draws = len(next(iter(after.values())))
-    figures = np.full((2, draws, 1, len(FIGURES)), 100.0)
+    today = np.full((draws, problem.figure_count), 100.0)
+    figures, finished = today.copy(), np.ones(draws, bool)
     for name, values in after.items():
-        figures[1, :, 0, list(FIGURES).index(name)] = values
-    condition = np.zeros(draws, int) if condition is None else np.array(condition)
-    finished, objective = np.ones((2, draws), bool), objective or Objective.of()
-    return Scores(
-        figures, finished, figures[0], condition, conditions, np.ones(1), objective, worst
-    )
+        figures[:, list(FIGURES).index(name)] = values
+    case = np.zeros(draws, int) if case is None else np.array(case)
+    return Scores(problem, case, today, finished, figures[None], finished[None])
 
 
-def test_the_interval_is_students_for_the_mean_logarithm():
-    costs = np.array([70, 74, 66, 81, 69.0])
-    low, high = stats.ttest_1samp(np.log(costs / 100), 0).confidence_interval()
-    expected = 1 - stats.gmean(costs) / 100, 1 - np.exp(high), 1 - np.exp(low)
-    np.testing.assert_allclose(scores({"cost_us": costs}).gain(1), expected)
+def verdict(*arguments, **options):
+    found = scores(*arguments, **options)
+    return Verdict(found.problem, [], [], found, worth=0.01)
 
 
-def test_conditions_count_by_weight_or_by_the_worst():
-    both = {"conditions": (Condition(weight=3), Condition(buffer=0.5)), "condition": [0, 0, 1, 1]}
+def test_the_interval_is_students_for_the_mean():
+    costs = np.array([70, 71, 69, 70.5, 69.2])
+    low, high = stats.ttest_1samp(costs, 0).confidence_interval()
+    expected = 1 - np.array([costs.mean(), high, low]) / 100
+    np.testing.assert_allclose(verdict({"cost_us": costs}).gain, expected, atol=2e-4)
+
+
+def test_a_search_weighs_conditions_or_takes_the_worst_but_the_verdict_is_as_given():
+    both = {"conditions": (Condition(weight=3), Condition(buffer=0.5)), "case": [0, 0, 1, 1]}
     costs = {"cost_us": [50, 50, 90, 90]}
-    assert scores(costs, **both).gain(1).mean == pytest.approx(1 - 0.5**0.75 * 0.9**0.25)
-    assert scores(costs, **both, worst=True).gain(1).mean == pytest.approx(0.1)
+    assert np.exp(scores(costs, **both).goal) == pytest.approx(0.5**0.75 * 0.9**0.25)
+    assert np.exp(scores(costs, **both, judge="worst").goal) == pytest.approx(0.9)
+    assert verdict(costs, **both).gain.mean == pytest.approx(0.5)
 
 
 def test_more_fairness_and_throughput_are_gains():
     objective = Objective.of({"fairness": 1, "throughput_gbps": 1})
-    better = scores({"fairness": [125, 125], "throughput_gbps": [125, 125]}, objective)
-    assert better.gain(1).mean == pytest.approx(0.2)
+    better = verdict({"fairness": [125, 125], "throughput_gbps": [125, 125]}, objective)
+    assert better.gain.mean == pytest.approx(0.2)
 
 
-LATE = {"conditions": (Condition(), Condition("late CNPs", must_gain=True))}
+LATE = {"conditions": [Condition("late CNPs", must_gain=True)]}
+PEAK = {"objective": Objective.of(limits={"peak_queue_kb": 50})}
+
+
+@pytest.mark.parametrize("costs", [[80, 120, 90, 100], [99.5, 99.51, 99.49]])
+def test_a_gain_that_is_unsure_or_small_is_refused(costs):
+    assert verdict({"cost_us": costs}).refusal == "no sure gain"
 
 
 @pytest.mark.parametrize(
-    ("found", "words"),
+    ("after", "options", "name", "change"),
     [
-        (scores({"cost_us": [80, 120, 90, 100]}), "nothing was reliably better"),
-        (scores({"cost_us": [60, 61], "completion_us": [103, 103]}), "completion time is 3.0%"),
-        (scores({"cost_us": [99.5, 99.51, 99.49]}), "worth making from 1.0%"),
-        (scores({"cost_us": [40, 40, 110, 110]}, **LATE, condition=[0, 0, 1, 1]), "with late CNPs"),
+        ({"cost_us": [60, 61], "completion_us": [103, 103]}, {}, "completion_us", 0.03),
+        ({"cost_us": [40, 40, 110, 110]}, LATE | {"case": [0, 0, 1, 1]}, "late CNPs", 0.1),
+        ({"cost_us": [60, 61]}, PEAK, "peak_queue_kb", 110 / 60 - 1),
         (
-            scores({"cost_us": [60, 61]}, Objective.of(limits={"peak_queue_kb": 50})),
-            "peak queue is 83.3%",
+            {"cost_us": [40, 40, 40, 40], "completion_us": [50, 50, 104, 104]},
+            LATE | {"case": [0, 0, 2, 2]},
+            "a few senders with long messages",
+            0.04,
         ),
     ],
 )
-def test_a_finalist_is_refused_for_its_true_reason(found, words):
-    assert words in refusals.on_unseen_draws(found, [incast()], worth=0.01)
+def test_a_finalist_is_refused_for_its_true_reason(after, options, name, change):
+    found = verdict(after, **options)
+    failed = found.checks().query("not passes")
+    assert (found.refusal, failed["name"].tolist()) == ("fails a check", [name])
+    assert failed["change"].item() == pytest.approx(change)
 
 
 def test_slower_is_accepted_only_where_the_user_lifts_the_limit():
     lifted = Objective.of(limits={"completion_us": None})
-    found = scores({"cost_us": [60, 61], "completion_us": [103, 103]}, lifted)
-    assert refusals.on_unseen_draws(found, [incast()], worth=0.01) is None
+    assert verdict({"cost_us": [60, 61], "completion_us": [103, 103]}, lifted).refusal is None
+
+
+def test_only_the_fabric_as_given_lifts_the_guards():
+    def guards(**options):
+        objective = Objective.of(limits={"completion_us": None})
+        return len(Problem.of([incast()], objective, **options).guards)
+
+    assert guards() == guards(conditions=[Condition(buffer=0.5)]) == len(guards_of(incast()).bytes)
+    assert guards(conditions=[]) == 0
+
+
+@pytest.mark.parametrize(
+    ("fabric", "links"), [(star(2), 2), (FAST_UPLINKS.fabric, 4), (fat_tree(4), 6)]
+)
+def test_every_hop_of_the_guards_ring_crosses_the_top_tier(fabric, links):
+    guards = guards_of(Scenario(fabric, Traffic.of([0], [1], 1e6)))
+    in_ring = guards.bytes["a ring across the fabric"] > 0
+    assert in_ring.sum() == len(fabric.hosts)
+    assert ((route(guards.scenario).data[in_ring] >= 0).sum(axis=1) == links).all()
 
 
 def test_connectx_must_gain_with_late_cnps_and_with_the_cnp_gap_per_port():
-    musts = [each for each in around((FAST_UPLINKS,)) if each.must_gain and each.fan_in == 1]
-    found = [(each.cnp_delay_us, each.cnp_gap_per_port) for each in musts]
-    assert found == [(55, False), (0, True)]
+    musts = [each for each in conditions_for([FAST_UPLINKS], None) if each.must_gain]
+    assert any(each.cnp_delay_us == 55 for each in musts)
+    assert any(each.cnp_gap_per_port for each in musts)
 
 
 def test_ecmp_is_drawn_again_unless_paths_are_given():
-    assert any(each.other_paths for each in around((FAST_UPLINKS,)))
-    assert not any(each.other_paths for each in around((colliding(),)))
-    models = [Condition(other_paths=True).model(FAST_UPLINKS, seed) for seed in range(6)]
-    assert len({np.asarray(each.routes.data).tobytes() for each in models}) > 1
+    def routings(scenario):
+        given, *_ = conditions_for([scenario], None)
+        return len({np.asarray(given.model(scenario, n).routes.data).tobytes() for n in range(6)})
+
+    assert routings(FAST_UPLINKS) > routings(colliding()) == 1
+
+
+def test_with_no_conditions_senders_still_start_out_of_step():
+    (given,) = conditions_for([incast()], [])
+    assert 0 < np.ptp(given.model(incast(), 0).schedule.start_us[:-1]) < 1
+
+
+def test_twice_the_fan_in_sends_the_same_bytes_on_twice_the_queue_pairs():
+    chain = Traffic.of([1, 1, 2], [0, 1, 0], 4.0, after=[[], [0], [1]])
+    split = Condition(fan_in=2).scenario(incast().replace(traffic=chain)).traffic
+    assert (split.src.tolist(), split.bytes.tolist()) == ([1, 1, 2, 1, 2], [2, 4, 2, 2, 2])
+    assert split.queue_pair.tolist() == [0, 0, 0, 1, 1]
+    assert (sorted(split.after(1)), split.after(4).tolist()) == ([0, 3], [1])
 
 
 def test_a_condition_changes_what_it_names():
@@ -194,24 +240,15 @@ def test_a_condition_changes_what_it_names():
     assert np.asarray(build(FAST_UPLINKS).network.capacity_share).min() == 1
 
 
-def test_the_given_condition_comes_first_and_draws_are_never_given_twice():
-    names = [each.name for each in with_given([Condition(buffer=0.5)])]
+def test_the_given_condition_comes_first_and_the_others_are_named():
+    names = [each.name for each in conditions_for([incast()], [Condition(buffer=0.5)])]
     assert names == ["as given", "buffer=0.5"]
-    evaluator = Evaluator([incast()], None, Objective.of())
-    draws = evaluator.draws(80) + evaluator.survey(40)
-    assert len({each.seed for each in draws}) == len(draws)
-    assert np.bincount([each.condition for each in draws]).tolist() == [60, 12, 12, 12, 12, 12]
 
 
 def test_the_bound_is_the_busiest_port_from_the_worst_release_on():
     assert bound_us(incast(), np.zeros(4)) == pytest.approx(4 * 1500 * 0.083, rel=1e-4)
     late = incast().replace(traffic=Traffic.of([1, 2, 3], 0, 1e6, start_us=[0, 500, 500]))
     assert bound_us(late, np.full(3, 87.0)) == pytest.approx(500 + 2 * 83, rel=1e-4)
-
-
-def test_a_longer_run_gets_fewer_runs():
-    runs = [Effort.of(seconds, 1).runs for seconds in (0.001, 0.05, 1, 100)]
-    assert runs == sorted(set(runs), reverse=True)
 
 
 def test_options_are_read_with_their_units():
@@ -228,30 +265,6 @@ def test_options_are_read_with_their_units():
     assert tune_options.conditions(["slow_links=25%,other_paths,weight=2", "none"]) == [
         Condition(slow_links=0.25, other_paths=True, weight=2)
     ]
-
-
-def test_a_loss_in_a_figure_with_a_floor_is_given_as_a_bound():
-    objective = Objective.of()
-    before = np.ones(len(FIGURES))
-    after = np.where(np.isin(objective.names, ["completion_us", "queue_delay_us"]), 2, before)
-    said = wording._worsened(objective, objective.losses(after) - objective.losses(before))
-    assert said == "completion time by 100% and queueing delay by at least 50%"
-
-
-def test_a_condition_binds_once_the_leader_loses_under_it():
-    conditions = (Condition(), Condition("late"), Condition("wide", fan_in=2, must_gain=True))
-
-    def scored(*costs):
-        objective = Objective.of(limits={"completion_us": None, "paused_us": None})
-        figures = np.full((len(costs), 2, 1, len(objective.names)), 100.0)
-        figures[..., 0, objective.names.index("cost_us")] = costs
-        current, finished = np.full(figures.shape[1:], 100.0), np.ones((len(costs), 2), bool)
-        drawn = np.array([0, 2])
-        return Scores(figures, finished, current, drawn, conditions, np.ones(1), objective, False)
-
-    assert scored([50, 120], [70, 60]).binding == [2]
-    assert scored([50, 90], [70, 130]).binding == scored([110, 120]).binding == []
-    assert np.exp(scored([50, 120]).comparable_change) == pytest.approx([0.5])
 
 
 def test_a_threshold_that_is_only_written_another_way_is_no_change():

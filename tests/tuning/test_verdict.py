@@ -1,31 +1,30 @@
-"""Judging an answer: on the whole traffic and job by job, and with as few knobs as will do."""
-
-from functools import partial
+"""Choosing and judging an answer: job by job, on other traffic, and half rolled out."""
 
 import numpy as np
 import pytest
 from tuning_support import incast
 
-from difffabric import InputError, Scenario, Setting, Traffic, simulate, sweep, tune
-from difffabric.control.dcqcn.sampled import Sampled
+from difffabric import InputError, Scenario, Traffic, simulate, sweep, tune
 from difffabric.diagnosis.jobs import job_table, times_us
-from difffabric.fabric import gpu_cluster
+from difffabric.fabric import gpu_cluster, leaf_spine
+from difffabric.report.verdict import rollout_advice
 from difffabric.traffic import TrainingJob
-from difffabric.tuning import Condition
-from difffabric.tuning.conditions import around
-from difffabric.tuning.evaluation.evaluator import Evaluator
-from difffabric.tuning.evaluation.racing import race
+from difffabric.tuning import rollout
+from difffabric.tuning.choice import choose
+from difffabric.tuning.evaluation import draw, for_engine, run_all
 from difffabric.tuning.objectives import Objective
-from difffabric.tuning.optimizers.effort import Effort
-from difffabric.tuning.optimizers.search import Search
+from difffabric.tuning.problem import Problem
 from difffabric.tuning.space import Space
-from difffabric.tuning.verdict import refusals, rollout, whole
-from difffabric.tuning.verdict.advice import last_test
-from difffabric.tuning.verdict.smallest import smallest_change
+from difffabric.tuning.tuner import begin
+from difffabric.tuning.verdict import Verdict, other_traffic
 
 TODAY = incast().setting
 NEVER = TODAY.replace(kmin_kb=1e5, kmax_kb=1e5)  # it never marks
 SOONER = TODAY.replace(increase_timer_us=50)
+# Every sender falls to the incast's fair share, and stays there.
+PINNED = TODAY.replace(
+    kmin_kb=5, kmax_kb=60, pmax=1, min_rate_mbps=25_000, increase_timer_us=900, clamp_target=1
+)
 
 
 def two_jobs():
@@ -34,18 +33,30 @@ def two_jobs():
     return incast().replace(traffic=parts)
 
 
-def confirmation(scenario, setting, objective):
-    evaluator = Evaluator([scenario], None, objective, [])
-    return evaluator, whole.confirmed(evaluator, setting, whole.single_runs(evaluator, None), 12)
+def as_given(scenario, objective=None):
+    return Problem.of([scenario], objective or Objective.of(), conditions=[])
+
+
+def random():
+    return np.random.default_rng(0)
+
+
+def choice(problem, settings, share=None):
+    """Among settings that a search has scored in stages of their own."""
+    space = Space.of(problem.scenarios, bounds={"min_rate_mbps": (100, 50_000)})
+    search = begin(problem.condensed, space, "cma", 1, random())
+    for stage, setting in settings.items():
+        search.score([setting], stage, 0)
+    return choose(problem, search, share)
 
 
 def test_a_jobs_gain_is_a_mean_whose_interval_holds_that_of_fresh_seeds():
-    _, found = confirmation(two_jobs(), SOONER, Objective.of())
+    jobs = Verdict.of(as_given(two_jobs()), SOONER, 0.01, random()).jobs()
     before, after = (
-        np.array([job_table(simulate(two_jobs(), each, seed=n))["time_us"] for n in range(20)])
+        np.mean([job_table(simulate(two_jobs(), each, seed=n))["time_us"] for n in range(100)], 0)
         for each in (TODAY, SOONER)
     )
-    fresh, jobs = (1 - after / before).mean(axis=0), found.jobs
+    fresh = 1 - after / before
     assert jobs["job"].tolist() == ["save", "Log-in"]
     assert (jobs["low"] < fresh).all() and (fresh < jobs["high"]).all()
     assert jobs["high"][0] - jobs["low"][0] < jobs["gain"][0] / 2
@@ -53,50 +64,40 @@ def test_a_jobs_gain_is_a_mean_whose_interval_holds_that_of_fresh_seeds():
 
 def test_more_pauses_on_the_whole_traffic_mean_keep_unless_they_are_allowed():
     scenario = incast(16e6).replace(phases=[(1.0, incast().traffic)])
-    evaluator, found = confirmation(scenario, NEVER, Objective.of("completion_us"))
-    assert "`--limit paused_us=none` allows" in refusals.on_whole(evaluator, found, 0.01)
-    evaluator, found = confirmation(
-        scenario, NEVER, Objective.of("completion_us", {"paused_us": None})
+    limited, allowed = (
+        Verdict.of(as_given(scenario, Objective.of("completion_us", limits)), NEVER, 0.01, random())
+        for limits in (None, {"paused_us": None})
     )
-    assert refusals.on_whole(evaluator, found, 0.01) is None
+    assert limited.checks().query("not passes")["name"].tolist() == ["paused_us"]
+    assert allowed.refusal is None
 
 
-def test_a_gain_that_no_job_would_notice_means_keep():
-    evaluator, found = confirmation(two_jobs(), SOONER, Objective.of())
-    assert refusals.on_whole(evaluator, found, 0.01) is None
-    evaluator, found = confirmation(two_jobs(), TODAY.replace(hai_mbps=201), Objective.of())
-    assert "if a job is sure to gain 1.0%" in refusals.on_whole(evaluator, found, 0.01)
+def test_senders_that_are_pinned_at_one_jobs_fair_share_pass_only_without_the_guards():
+    guarded = Problem.of([incast()], Objective.of())
+    assert Verdict.of(as_given(incast()), PINNED, 0.01, random()).refusal is None
+    failed = Verdict.of(guarded, PINNED, 0.01, random()).checks().query("not passes")
+    assert set(failed["kind"]) == {"other traffic"}
+    pinned, today = other_traffic(incast(), [PINNED, TODAY], 2, random())
+    assert pinned > 0.2 and today == 0
+    assert choice(guarded, {"pinned": PINNED, "sooner": SOONER}).setting == SOONER
 
 
-@pytest.mark.parametrize(
-    ("change", "draws"), [({"hai_mbps": 201}, 3), ({"increase_timer_us": 50}, 12)]
-)
-def test_the_whole_traffic_is_run_no_further_once_a_gain_is_ruled_out(change, draws):
-    evaluator = Evaluator([two_jobs()], None, Objective.of(), [])
-    before, cannot_win = (
-        whole.single_runs(evaluator, None),
-        partial(refusals.cannot_win, evaluator, 0.01),
-    )
-    found = whole.confirmed(evaluator, TODAY.replace(**change), before, 12, cannot_win)
-    assert found.jobs["runs"].tolist() == [draws] * 2
-    assert evaluator.runs == 2 * draws
-
-
-def test_a_setting_that_cannot_win_a_race_is_dropped_after_meeting_each_condition():
-    conditions = [Condition(buffer=0.5), Condition(jitter_us=5), Condition(cnp_delay_us=4)]
-    evaluator = Evaluator([incast()], None, Objective.of(), conditions)
-    draws, settings = evaluator.survey(12), [SOONER, TODAY.replace(hai_mbps=201)]
-    leader, idle = race(evaluator, settings, draws, share=0.9)
-    assert (len(leader.condition), sorted(idle.condition)) == (12, [0, 1, 2, 3])
-    assert leader.change == pytest.approx(evaluator.score(settings, draws).change[0], abs=0.03)
+def test_the_whole_traffic_chooses_among_the_finalists():
+    scenario = incast(16e6).replace(phases=[(1.0, incast(4e5).traffic)])
+    settings = {"never": NEVER, "gentle": SOONER.replace(kmin_kb=50, kmax_kb=400)}
+    objective = Objective.of("completion_us")
+    phase = as_given(incast(4e5), objective)
+    assert choice(phase, settings).winner.stage == "never"
+    assert choice(as_given(scenario, objective), settings).winner.stage == "gentle"
 
 
 def test_the_steady_state_is_a_second_iteration_on_the_same_queue_pairs():
     fabric = gpu_cluster(2, gpus_per_server=1)
     scenario = Scenario(fabric, TrainingJob(layers=1, hidden=64, sequence=8, name="a").on(fabric))
-    twice, count = whole.in_steady_state(scenario).traffic, len(scenario.traffic)
+    (case,) = as_given(scenario).cases
+    twice, count = case.parts[0].scenario.traffic, len(scenario.traffic)
     assert twice.queue_pair[:count].tolist() == twice.queue_pair[count:].tolist()
-    kinds, jobs = zip(*whole.timed(scenario), strict=True)
+    kinds, jobs = zip(*case.jobs, strict=True)
     finish_us = np.zeros(2 * count)
     finish_us[[count - 1, count, -1]] = 10, 10, 17
     assert dict(zip(kinds, times_us(jobs, finish_us, finish_us), strict=True)) == {
@@ -105,30 +106,22 @@ def test_the_steady_state_is_a_second_iteration_on_the_same_queue_pairs():
     }
 
 
-def search_of_incast():
-    evaluator = Evaluator([incast()], None, Objective.of(), [])
-    return Search(evaluator, Space.of([incast()]), np.random.default_rng(0), Effort(1000))
-
-
 def test_the_fewest_knobs_that_give_the_gain_are_advised():
     idle = {"hai_mbps": 201, "ai_mbps": 21, "min_rate_mbps": 1001, "kmax_kb": 1601}
-    enough, reserves, table = smallest_change(search_of_incast(), SOONER.replace(**idle), 0.9)
-    assert enough[0] == SOONER
-    assert reserves[0]["increase_timer_us"] == 50
-    shares = table.set_index("change")["share"]
+    found = choice(as_given(incast()), {"descent": SOONER.replace(**idle)}, share=0.9)
+    assert found.setting == SOONER
+    shares = found.by_size.set_index("change")["share"]
     assert shares["NICs alone"] > 0.9 and abs(shares["switches alone"]) < 0.2
-    assert table["knobs"].tolist() == [1, 2, 3, 4, 5, 1, 4]
+    assert found.by_size["knobs"].tolist() == [1, 2, 3, 4, 5, 1, 4]
 
 
-def test_a_reserve_is_advised_only_if_the_finalists_break_a_limit_and_it_is_worth_adopting():
-    slower, idle = TODAY.replace(increase_timer_us=3000), TODAY.replace(hai_mbps=201)
-
-    def chosen(finalist, reserve):
-        return last_test(search_of_incast(), [finalist], [reserve], worth=0.01).setting
-
-    assert chosen(slower, SOONER) == SOONER
-    assert chosen(slower, idle) == slower
-    assert chosen(SOONER, SOONER.replace(hai_mbps=201)) == SOONER
+def test_a_shorter_change_is_not_bought_with_other_traffics_time():
+    """The incast never needs the quick recovery, and the other traffic does."""
+    full = PINNED.replace(increase_timer_us=20, clamp_target=0, ai_mbps=2000, hai_mbps=10_000)
+    found = choice(Problem.of([incast()], Objective.of()), {"descent": full}, share=0.5)
+    winner, advised = other_traffic(incast(), [full, found.setting], 4, random())
+    assert advised < winner + 0.04
+    assert found.setting.increase_timer_us == 20
 
 
 @pytest.mark.thorough
@@ -142,45 +135,42 @@ def test_a_jobs_time_can_be_the_objective():
         tune(two_jobs(), objective="job:safe")
 
 
-def test_twice_the_fan_in_is_a_default_and_sends_the_same_bytes_on_twice_the_queue_pairs():
-    assert [each.must_gain for each in around((incast(),)) if each.fan_in == 2] == [True]
-    chain = Traffic.of([1, 1, 2], [0, 1, 0], 4.0, after=[[], [0], [1]])
-    split = Condition(fan_in=2).scenario(incast().replace(traffic=chain)).traffic
-    assert (split.src.tolist(), split.bytes.tolist()) == ([1, 1, 2, 1, 2], [2, 4, 2, 2, 2])
-    assert split.queue_pair.tolist() == [0, 0, 0, 1, 1]
-    assert (sorted(split.after(1)), split.after(4).tolist()) == ([0, 3], [1])
-
-
 def test_a_sweep_has_each_jobs_time():
     row, times = sweep(two_jobs()).iloc[0], job_table(simulate(two_jobs()))["time_us"]
     assert [row["job:save"], row["job:Log-in"]] == pytest.approx(times.tolist())
 
 
-@pytest.mark.slow
 def test_in_a_half_done_rollout_each_sender_runs_its_own_setting():
-    """Changed senders never slow down, so they finish first. The ends are the plain settings."""
-    scenario, deaf = incast(4e6), TODAY.replace(min_rate_mbps=100_000)
-    law = rollout.HalfDone(Sampled(), TODAY, turns := rollout.turns(scenario.fabric))
+    """Changed senders never slow down, so they finish first."""
+    scenario = incast(4e6)
+    problem, fabric = as_given(scenario), scenario.fabric
+    old, deaf = (
+        for_engine(problem, scenario, s) for s in (TODAY, TODAY.replace(min_rate_mbps=1e5))
+    )
+    mixed = rollout.half_done(old, deaf, np.isin(fabric.port_node, [1, 3]), fabric.marks)
+    (((result,),),) = run_all(problem, [mixed], draw(problem, [0], random()))
+    assert result.finish_us[[0, 2]].max() < 0.8 * result.finish_us[[1, 3]].min()
 
-    def finish_us(share):
-        setting = Setting.from_dict(deaf.to_dict() | {"rolled_out": share}, law.knobs)
-        return np.asarray(simulate(scenario, setting, mode=law).finish_us)
 
-    for share, plain in ((0, TODAY), (1, deaf)):
-        assert finish_us(share) == pytest.approx(
-            np.asarray(simulate(scenario, plain).finish_us), rel=0.01
-        )
-    changed = turns[2 * scenario.traffic.src] < 0.5
-    assert finish_us(0.5)[changed].max() < 0.8 * finish_us(0.5)[~changed].min()
+def stages(scenario, answer):
+    problem = as_given(scenario)
+    return rollout.stages(problem, answer, draw(problem, [0] * 3, random()))
 
 
 def test_the_order_that_avoids_a_harmful_stage_is_advised():
     """Marking at 5 KB starves today's slow senders, but not quick ones."""
-    answer = TODAY.replace(
-        kmin_kb=5, kmax_kb=20, pmax=1, increase_timer_us=20, min_rate_mbps=20_000
-    )
-    table = rollout.stages(Evaluator([incast()], None, Objective.of(), []), answer, 3)
+    quick = {"increase_timer_us": 20, "min_rate_mbps": 20_000}
+    table = stages(incast(), TODAY.replace(kmin_kb=5, kmax_kb=20, pmax=1, **quick))
     safe = table.set_index("stage")["safe"]
     assert safe["all NICs"] and not safe["all switches"]
-    assert next(rollout.advice(table)).startswith("Roll it out NICs first.")
-    assert not len(rollout.stages(Evaluator([incast()], None, Objective.of(), []), NEVER, 3))
+    assert rollout_advice(table).startswith("Roll it out NICs first.")
+    assert not len(stages(incast(), NEVER))
+
+
+@pytest.mark.parametrize("receiver", [0, 5])
+def test_half_the_switches_is_the_half_with_the_hot_one(receiver):
+    fabric = leaf_spine(3, 2, spines=1, uplink_gbps=400)
+    scenario = Scenario(fabric, Traffic.of([1, 2, 3, 4], receiver, 1.5e6), nic="hpcc-ns3")
+    answer = TODAY.replace(kmin_kb=5, kmax_kb=20, pmax=1, hai_mbps=201)
+    loss = -stages(scenario, answer).set_index("stage")["gain"]
+    assert loss["half the switches"] > 0.8 * loss["all switches"] > rollout.MOST_LOSS

@@ -7,7 +7,7 @@ import typer
 
 from difffabric.cli import cluster, shared
 from difffabric.cli.sync.options import Input, Workers
-from difffabric.files import claim, write_bytes, write_csv
+from difffabric.files import csv_text, write_files
 
 if TYPE_CHECKING:
     from difffabric.sync.evaluation.comparison import Comparison
@@ -51,7 +51,7 @@ def command(
         for place, path in enumerate(paths)
     }
     files = [out / name for name in _COMPARISON_FILES] if out else []
-    by_first(lambda: claim(files, force))
+    by_first(lambda: shared.claim(out, files, force))
     with shared.progress("Comparing") as update:
         options = {"episodes": episodes, "seed": seed, "tuned": tuned, "progress": update}
         comparison = sync.compare(job, policies, baselines=baseline or None, **options)  # type: ignore[arg-type]
@@ -59,10 +59,9 @@ def command(
     if not first:
         return
     if files:
-        write_csv(files[0], comparison.table, force)
-        write_csv(files[1], comparison.runs, force)
-        write_bytes(files[2], png(comparison.plot()), force)
-        write_csv(files[3], sources, force)
+        contents: list[str | bytes] = [csv_text(comparison.table), csv_text(comparison.runs)]
+        contents += [png(comparison.plot()), csv_text(sources)]
+        write_files(dict(zip(files, contents, strict=True)), force)
     if json:
         shared.emit(comparison.to_dict() | {"written": files})
         return

@@ -8,7 +8,7 @@ import typer
 from difffabric.cli import shared
 from difffabric.cli.sync.options import Input, Workers
 from difffabric.errors import InputError
-from difffabric.files import claim, write_csv
+from difffabric.files import write_csv
 
 if TYPE_CHECKING:
     from difffabric.sync.env.ledger import Rule
@@ -50,7 +50,7 @@ def command(
     job = load_job(source)
     job = job.with_workers(workers) if workers else job
     rule, files = _rule(policy, baseline), [out / name for name in _SERVED_FILES] if out else []
-    claim(files, force)
+    shared.claim(out, files, force)
     if not timeout > 0:
         raise InputError("--timeout must be above 0")
     with shared.progress("Starting workers") as update:
@@ -62,7 +62,9 @@ def command(
             seed=seed,
             stretch=stretch,
             timeout_ms=1000 * timeout,
-            progress=lambda pushes, score: update(0, f"{pushes:,} pushes, score {score:.3g}"),
+            progress=lambda pushes, score: update(
+                0, detail=f"{pushes:,} pushes, score {score:.3g}"
+            ),
         )
     if files:
         write_csv(files[0], served.steps, force)

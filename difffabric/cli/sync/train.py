@@ -8,7 +8,7 @@ import typer
 from difffabric.cli import cluster, shared
 from difffabric.cli.sync.options import Input, Workers
 from difffabric.errors import warn
-from difffabric.files import claim, write_bytes, write_csv
+from difffabric.files import write_bytes, write_csv
 
 if TYPE_CHECKING:
     from difffabric.sync.env.job import Job
@@ -61,7 +61,7 @@ def command(
     folders = [out / f"seed-{each}" if seeds > 1 else out for each in numbers]
     files = [each / name for each in folders for name in (FILE, *["setting.toml"] * codesign)]
     files += [out / name for name in _TRAINING_FILES]
-    by_first(lambda: claim(files, force))
+    by_first(lambda: shared.claim(out, files, force))
     if first and (out / CHECKPOINT).exists():
         shared.note(f"Resuming from {out / CHECKPOINT}")
     with shared.progress("Training") as update:

@@ -57,9 +57,7 @@ def _ticks_to_event(network: Network, state: State) -> Scalar:
         [messages.stage == each for each in (Stage.NONE, Stage.SENDING, Stage.ON_WIRES)],
         [jnp.inf, sent_us, messages.clock_us - step_us],
     ).min(axis=0)
-    law_us = state.law.steady_us(
-        state.control.parameters, state.rates, state.paths.line_mbps, sending
-    )
+    law_us = state.law.steady_us(state.parameters, state.rates, state.paths.line_mbps, sending)
     keeps_state = sending | network.behaviours.lasting_queue_pairs
     until_us = jnp.where(keeps_state, jnp.minimum(until_us, law_us), until_us)
     # Marks from before the calm must have come home, and a start must have shown its rate.

@@ -97,7 +97,7 @@ def widened(network: Network, wide: Run, narrow: Run) -> Run:
 def _is_busy(run: Run) -> Bool[Array, " connection"]:
     state = run.state
     law_us = state.law.steady_us(
-        state.control.parameters, state.rates, state.paths.line_mbps, jnp.zeros_like(state.busy)
+        state.parameters, state.rates, state.paths.line_mbps, jnp.zeros_like(state.busy)
     )
     has_bytes = (state.senders.rate + state.delivered > 0) | (
         state.backlog.total_bytes > CRUMB_BYTES

@@ -85,7 +85,7 @@ def paced_rate(network: Network, state: State, dt: Scalar) -> PerConnection:
 
     knob_bytes = paths.window_bytes * jnp.where(network.window_scales, share, 1)
     law_bytes = getattr(state.rates, "window_bytes", UNLIMITED)
-    knob_rate = rate - state.control.window * (rate - within(knob_bytes))
+    knob_rate = rate - state.at_senders(state.control.window) * (rate - within(knob_bytes))
     bound_rate = within(jnp.minimum(state.senders.window_bytes, law_bytes))
     lawful_rate, fixed_rate = (
         jnp.where(bound_rate < knob_rate, bound_rate, knob_rate),

@@ -39,7 +39,7 @@ def react(network: Network, state: State, sent: Sent, heard: DelayedFeedback, dt
         hops=read_stamps(state),
     )
     rates = faded(state.rates, dt) if state.gradient == "stable" else state.rates
-    return state.replace(rates=state.law.react(state.control.parameters, rates, feedback))
+    return state.replace(rates=state.law.react(state.parameters, rates, feedback))
 
 
 def react_to_silence(network: Network, state: State, dt: Scalar) -> State:
@@ -58,7 +58,7 @@ def react_to_silence(network: Network, state: State, dt: Scalar) -> State:
         base_rtt_us=_base_rtt_us(network, state),
         hops=Hops(by_hop, by_hop),
     )
-    return state.replace(rates=state.law.react(state.control.parameters, state.rates, feedback))
+    return state.replace(rates=state.law.react(state.parameters, state.rates, feedback))
 
 
 def cnp_share(network: Network, state: State, mark_rate: PerConnection) -> PerConnection:
@@ -71,7 +71,8 @@ def cnp_share(network: Network, state: State, mark_rate: PerConnection) -> PerCo
     def per_port() -> PerConnection:
         receiver = state.paths.ack[0]
         others = take(segment_sum(receiver, mark_rate, network.ports), receiver) - mark_rate
-        return 1 / (1 + network.cnp_gap_per_port * state.control.cnp_gap_us * others)
+        gap_us = state.at_senders(state.control.cnp_gap_us)
+        return 1 / (1 + network.cnp_gap_per_port * gap_us * others)
 
     all_free = jnp.ones_like(mark_rate)
     if not network.behaviours.limits_cnps:

@@ -1,6 +1,7 @@
 """Co-design: each round steps the DCQCN knobs on the policy's traffic, and the policy on them."""
 
 from dataclasses import replace
+from itertools import compress
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -23,9 +24,12 @@ from difffabric.sync.env.workers import ARRIVED, COMPUTING, PULLING, PUSHING
 from difffabric.sync.learning.learner import Learner, Tally
 from difffabric.sync.learning.qlambda import Learning, QLambda
 from difffabric.traffic.graph import Traffic
+from difffabric.tuning.problem import JOB_TOLERANCE
 from difffabric.tuning.space import Space
+from difffabric.tuning.verdict import other_traffic
 
 KNOB_RATE = 0.02  # of Adam, on the normalized gradient, where each knob's range is 0 to 1
+_ON_THE_WAY, _GUARD_DRAWS = 4, 8
 _NOTHING = 1.0  # bytes of a replayed step that its worker never took
 
 
@@ -138,10 +142,16 @@ class CoDesign(Learner):
         return Design(inner, jnp.clip(point + change, 0, 1), optimizer), tally
 
     def choose(self, job: Job, design: Design, policy: Rule, seed: int) -> Setting:
-        """The knobs on the devices' grid; or the job's own, if the policy is faster under those."""
+        """Of the job's own setting and some on the way to the designed one, that under which the
+        policy is fastest. One that slows the fabric's other traffic is left out.
+        """
+        scenario = self.space.scenarios[0]
+        way = np.linspace(np.asarray(self.start), np.asarray(design.point, float), _ON_THE_WAY + 1)
+        settings = [*map(self.space.snap, way[1:])]
+        slowed = other_traffic(scenario, settings, _GUARD_DRAWS, np.random.default_rng(seed))
         keys = Purpose.TUNING.keys(seed, TUNING_EPISODES)
         return min(
-            (self.space.scenarios[0].setting, self.space.snap(np.asarray(design.point, float))),
+            (scenario.setting, *compress(settings, slowed <= JOB_TOLERANCE)),
             key=lambda setting: episode.run_all(_under(job, setting), policy, keys).time_ms.mean(),
         )
 

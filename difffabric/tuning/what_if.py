@@ -36,9 +36,9 @@ def bound_us(scenario: Scenario, ideal_us: ArrayLike) -> float:
     return float(max((release_us + ideal_us).max(), port_us.max(initial=0)))
 
 
-def _without_collisions(scenario: Scenario, pool_scale: int) -> Model | None:
+def _without_collisions(scenario: Scenario) -> Model | None:
     """Each connection takes, of several ECMP draws, the route that is least loaded so far."""
-    traffic, model = scenario.traffic, build(scenario, pool_scale=pool_scale, skip="idle")
+    traffic, model = scenario.traffic, build(scenario, skip="idle")
     if not len(scenario.fabric.uplinks) or len(traffic) > _MOST_BALANCED:
         return None
     free = traffic.replace(path=traffic.path[:, :0], ack_path=traffic.ack_path[:, :0])
@@ -63,7 +63,7 @@ def _without_collisions(scenario: Scenario, pool_scale: int) -> Model | None:
     return model._replace(routes=Routes(*routes))
 
 
-def _without_slow_links(scenario: Scenario, pool_scale: int) -> Model | None:
+def _without_slow_links(scenario: Scenario) -> Model | None:
     """No link is degraded, or slower than most of those between the same two tiers."""
     fabric, usual = scenario.fabric, scenario.fabric.usual_gbps
     if (fabric.gbps >= usual).all() and all(change.share == 1 for change in fabric.schedule):
@@ -72,18 +72,18 @@ def _without_slow_links(scenario: Scenario, pool_scale: int) -> Model | None:
     mended = fabric.replace(gbps=usual, schedule=schedule)
     if scenario.setting.groups and scenario.setting.by == "speed":
         scenario = scenario.replace(setting=scenario.nic.preset)  # which no model holds
-    return build(scenario.replace(fabric=mended), pool_scale=pool_scale, skip="idle")
+    return build(scenario.replace(fabric=mended), skip="idle")
 
 
-def _with_more_buffer(scenario: Scenario, pool_scale: int) -> Model | None:
-    model = build(scenario, pool_scale=pool_scale, skip="idle")
+def _with_more_buffer(scenario: Scenario) -> Model | None:
+    model = build(scenario, skip="idle")
     buffer_bytes = 4 * np.asarray(model.network.buffer_bytes)
     return model._replace(network=model.network.replace(buffer_bytes=buffer_bytes))
 
 
-def _without_skew(scenario: Scenario, pool_scale: int) -> Model | None:
+def _without_skew(scenario: Scenario) -> Model | None:
     """The messages of a collective, or all that are in none, share its bytes equally."""
-    traffic, model = scenario.traffic, build(scenario, pool_scale=pool_scale, skip="idle")
+    traffic, model = scenario.traffic, build(scenario, skip="idle")
     groups = [traffic.collective, traffic.src == traffic.dst]
     even = pd.Series(traffic.bytes).groupby(groups).transform("mean").to_numpy()
     if np.allclose(even, traffic.bytes, rtol=0.05):
@@ -92,7 +92,7 @@ def _without_skew(scenario: Scenario, pool_scale: int) -> Model | None:
 
 
 # Each gives None where the scenario has no such trouble.
-WHAT_IF: dict[str, Callable[[Scenario, int], Model | None]] = {
+WHAT_IF: dict[str, Callable[[Scenario], Model | None]] = {
     "no ECMP collisions": _without_collisions,
     "no slow links": _without_slow_links,
     "four times the buffer": _with_more_buffer,

@@ -1,6 +1,6 @@
 """Searches that take no gradient: the polish after a descent, and the baselines.
 
-Each goes on until the search's runs are spent. CMA-ES ranks a generation at a time, so each gets
+Each goes on until the search's budget is spent. CMA-ES ranks a generation at a time, so each gets
 new draws; the others compare across time, so they keep theirs.
 """
 
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from difffabric.control.setting import Setting
-from difffabric.tuning.optimizers.search import Search
+from difffabric.tuning.search import Search
 from difffabric.tuning.space import Point
 
 _POPULATION = 12
@@ -53,7 +53,7 @@ def evolution(search: Search, starts: Sequence[Setting]) -> None:
     from scipy.optimize import Bounds, differential_evolution
 
     losses, space = _losses(search, "evolution"), search.space
-    members = search.random.random((2 * _POPULATION * search.effort.breadth, space.size))
+    members = search.random.random((2 * _POPULATION * search.budget.breadth, space.size))
     members[: len(starts)] = [space.encode(each) for each in starts]
     with suppress(_SpentError):
         differential_evolution(
@@ -73,17 +73,17 @@ def random_search(search: Search, starts: Sequence[Setting]) -> None:
     losses = _losses(search, "random")
     with suppress(_SpentError):
         while True:
-            losses(search.random.random((_POPULATION * search.effort.breadth, search.space.size)))
+            losses(search.random.random((_POPULATION * search.budget.breadth, search.space.size)))
 
 
 def _losses(search: Search, stage: str) -> Callable[[Any], Any]:
-    draws, steps = search.draws(), iter(range(10**9))
+    draws, steps = search.draws(0), iter(range(10**9))
 
     def losses(points: np.ndarray) -> np.ndarray:
         if search.left <= 0:
             raise _SpentError
         settings = [*map(search.space.snap, points)]
-        return search.losses(search.score(settings, stage, next(steps), draws))
+        return search.score(settings, stage, next(steps), draws).loss()
 
     return losses
 
@@ -106,17 +106,16 @@ def _cma(
         "CMA_diagonal": len(centre) > 1000,  # a full covariance would not fit the time or memory
         "maxstd": 0.35,
     }
-    usual = _POPULATION if search.effort.depth > 300 else _POPULATION // 2
+    usual = _POPULATION if search.left > 8 * _POPULATION else _POPULATION // 2
     usual = usual if len(centre) <= 20 else 4 + int(3 * np.log(len(centre)))  # Hansen's default
-    options["popsize"] = usual * search.effort.breadth
+    options["popsize"] = usual * search.budget.breadth
     padded = np.pad(centre, (0, len(centre) < 2), constant_values=0.5)  # it needs two coordinates
     strategy = cma.CMAEvolutionStrategy(padded.clip(0.01, 0.99), sigma, options)
     while search.left > 0:
         points = strategy.ask()
         scores = search.score([*map(setting, points)], stage, strategy.countiter)
-        strategy.tell(points, search.losses(scores).tolist())
-        search.adapt(scores)
-        search.nominees.append(setting(strategy.result.xfavorite))
+        strategy.tell(points, scores.loss().tolist())
+    search.score([setting(strategy.result.xfavorite)], stage, strategy.countiter)
 
 
 BASELINES: dict[str, Callable[[Search, Sequence[Setting]], None]] = {

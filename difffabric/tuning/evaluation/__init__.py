@@ -1,1 +1,0 @@
-"""Running candidates over scenarios, conditions and seeds, and scoring what comes back."""
