@@ -23,7 +23,7 @@ from difffabric.tuning import starts, tuner
 from difffabric.tuning.evaluation import draw, evaluate
 from difffabric.tuning.objectives import Objective
 from difffabric.tuning.problem import Problem
-from difffabric.tuning.search import Budget, distinct
+from difffabric.tuning.search import Budget
 from difffabric.tuning.space import Space
 
 CHECKPOINTS = np.array([0.06, 0.1, 0.14, 0.19, 0.25, 0.33, 0.42, 0.55, 0.75, 1.0])  # of the budget
@@ -36,10 +36,9 @@ def curve(scenario, space, method, seed, runs):
     objective = Objective.of(limits={"completion_us": None, "paused_us": None})
     problem = Problem.of([scenario], objective, conditions=[])
     unseen = draw(problem, [0] * UNSEEN, np.random.default_rng(seed))
-    search = tuner.begin(problem, space, "cma", 1, np.random.default_rng([seed, 1]))
-    search.budget = Budget(runs, GRADIENT_RUNS)
     origins = [scenario.setting, *starts.usual(scenario)]
-    search.score(distinct([*map(space.adopt, origins)]), "start", 0)
+    search = tuner.begin(problem, space, origins, "cma", 1, np.random.default_rng([seed, 1]))
+    search.budget = Budget(runs, GRADIENT_RUNS)
     tuner.optimize(search, method)
     rows, costs = [], {}
     spent = np.array([each.runs + GRADIENT_RUNS * each.gradients for each in search.tried])

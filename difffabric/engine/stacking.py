@@ -114,10 +114,9 @@ def with_more_room(model: Model) -> Model:
 def for_ports(setting: Setting, ports: int) -> Setting:
     """With any knobs by port padded or cut to so many."""
 
-    def fitted(values: Any) -> Any:
-        return _grown(values[:ports], np.empty(ports)) if np.ndim(values) else values
-
-    return jax.tree.map(fitted, setting)
+    return jax.tree.map(
+        lambda each: each.take(np.arange(ports), mode="clip") if np.ndim(each) else each, setting
+    )
 
 
 def trimmed(result: Result, model: Model) -> Result:

@@ -15,7 +15,7 @@ from difffabric.tuning.search import Candidate, Search, best_of
 from difffabric.tuning.space import put_back
 
 _MARGIN = 1.0  # standard errors by which a choice must pass each check, so that it passes again
-_CASE_S, _MOST_DRAWS = 0.1, 6  # for each case of each finalist
+_CASE_S, _MOST_DRAWS = 0.08, 4  # for each case of each finalist
 _FINALISTS = {"start": 1, "descent": 3}  # and 2 of any other stage
 _NOISE = 0.003  # a gain this near the wanted one counts as reaching it
 _MOST_GIVEN_UP = 0.03  # of other traffic's time under the winner, for the sake of fewer knobs

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -68,7 +68,7 @@ class Condition:
     def routed(self, scenario: Scenario, seed: int) -> Scenario:
         """With this seed's ECMP hash, if the condition draws one."""
         draws = self.other_paths and has_choice_of_paths(scenario)
-        return scenario.replace(ecmp_seed=1 + seed) if draws else scenario
+        return _rehashed(scenario, 1 + seed) if draws else scenario
 
     def model(self, scenario: Scenario, seed: int) -> Model:
         """The scenario's arrays under this condition, but for NIC and fan-in. No shape changes."""
@@ -94,6 +94,11 @@ class Condition:
             schedule=replace(schedule, start_us=np.asarray(schedule.start_us) + late_us),
             limit_us=np.asarray(model.limit_us) / self.least_speed + self.jitter_us,
         )
+
+
+@lru_cache(maxsize=2)  # the conditions of a round then share one `build`
+def _rehashed(scenario: Scenario, ecmp_seed: int) -> Scenario:
+    return scenario.replace(ecmp_seed=ecmp_seed)
 
 
 def _split(traffic: Traffic, ways: int) -> Traffic:
@@ -143,12 +148,11 @@ def _model_errors(scenarios: Sequence[Scenario]) -> list[Condition]:
     """Where the model may flatter a setting. A search would find such a place, and dig into it."""
     nics = [each.nic for each in scenarios]
     doubt = partial(Condition, other_paths=True, jitter_us=10, must_gain=True)
-    later_us = max(nic.cnp_delay_us for nic in nics) + 4
-    conditions = [
-        doubt("a worse fabric", cnp_delay_us=later_us, buffer=0.75, slow_links=0.125, slow_to=0.9)
-    ]
-    if any(nic.behaviours.limits_cnps for nic in nics):  # as has been measured on real NICs
-        conditions.append(doubt("CNPs 55 us late", cnp_delay_us=55))
+    late_us = max(nic.cnp_delay_us for nic in nics) + 4
+    if any(nic.behaviours.limits_cnps for nic in nics):
+        late_us = max(late_us, 55)  # as has been measured on real NICs
+    worse = partial(doubt, cnp_delay_us=late_us, buffer=0.75, slow_links=0.125, slow_to=0.9)
+    conditions = [worse(f"a worse fabric and CNPs {late_us:.0f} us late")]
     if any(nic.behaviours.limits_cnps and not nic.cnp_gap for nic in nics):
         conditions.append(doubt("CNP gap per port", cnp_gap_per_port=True))
     return conditions

@@ -57,14 +57,19 @@ def _instances(problem: Problem, cases: Sequence[int], random: np.random.Generat
     by_round = random.integers(2**30, size=len(cases)).tolist()
     seeds = [by_round[cases[:place].count(case)] for place, case in enumerate(cases)]
 
-    built = cache(Condition.model)  # the guards of a round share their routes
+    sizes = {part.scenario: part.size for case in problem.cases for part in case.parts}
+
+    @cache  # the guards of a round share their routes
+    def built(condition: Condition, scenario: Scenario, seed: int) -> Model:
+        return resized(condition.model(scenario, seed), sizes[scenario])
 
     def model_of(case: Case, part: Part, seed: int) -> Model:
         model = built(case.condition, part.scenario, seed)
-        if case.guard_bytes is not None:
-            sizes = np.append(case.guard_bytes, 0).astype(model.schedule.bytes.dtype)
-            model = model._replace(schedule=model.schedule.replace(bytes=sizes))
-        return resized(model, part.size)
+        if case.guard_bytes is None:
+            return model
+        own = np.zeros_like(model.schedule.bytes)
+        own[: len(case.guard_bytes)] = case.guard_bytes
+        return model._replace(schedule=model.schedule.replace(bytes=own))
 
     return [
         Draw(place, seed, tuple(model_of(case, part, seed) for part in case.parts), ())
@@ -86,7 +91,7 @@ def survey(
         int(np.clip(share * seconds / each.seconds.sum(), share * least, share * most))
         for each, share in zip(first, shares, strict=True)
     ]
-    more = [case for case, count in enumerate(counts) for _ in range(count - 1)]
+    more = [case for n in range(1, max(counts)) for case, count in enumerate(counts) if n < count]
     return first + draw(problem, more, random)
 
 

@@ -12,6 +12,7 @@ from difffabric.tuning.descent import gradient_shares
 from difffabric.tuning.evaluation import Draw, evaluate, for_engine
 from difffabric.tuning.objectives import FIGURES
 from difffabric.tuning.problem import Problem
+from difffabric.tuning.search import distinct
 from difffabric.tuning.space import Space, put_back
 from difffabric.tuning.what_if import WHAT_IF, bound_us
 
@@ -22,7 +23,9 @@ def baselines(
     problem: Problem, settings: Mapping[str, Setting], draws: Sequence[Draw]
 ) -> pd.DataFrame:
     """With a mix's figures weighted. A setting whose run was cut off has no figures."""
-    scores = evaluate(problem, [*settings.values()], draws).with_today_first()
+    each_once = distinct([*settings.values()])
+    scores = evaluate(problem, each_once, draws).of([*map(each_once.index, settings.values())])
+    scores = scores.with_today_first()
     finished = scores.finished.all(axis=1)
     means = np.where(finished[:, None], problem.weights @ scores.by_case(scores.figures), np.nan)
     return pd.DataFrame(

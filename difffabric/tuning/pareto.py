@@ -51,7 +51,7 @@ def front(
     problem = Problem.of([scenario], unlimited).condensed.as_given
     random = np.random.default_rng([seed, 1])
     space = Space.of([scenario], knobs=knobs, freeze=freeze, bounds=bounds)
-    search = begin(problem, space, "descent", effort, random)
+    search = begin(problem, space, [scenario.setting], "descent", effort, random)
     named = {"current": scenario.setting, **presets(scenario), **(also or {})}
     draws, candidates = draw(problem, [0, 0], random), search.budget.candidates
     count = max(int(0.6 * candidates / _GENERATIONS / len(draws)), 2)

@@ -19,7 +19,7 @@ from difffabric.tuning.space import Space
 Progress = Callable[[float, str], None]  # told the share that is done, and the stage
 
 # For a candidate's rough time, how many a search scores.
-_CANDIDATE_S, _CANDIDATES = (0.004, 0.1, 1.0, 10.0), (1400, 200, 70, 24)
+_CANDIDATE_S, _CANDIDATES = (0.004, 0.1, 1.0, 10.0), (1000, 145, 70, 24)
 _ROUND_RUNS = 96  # that a CPU makes between two decisions of an optimizer
 
 

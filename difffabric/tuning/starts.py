@@ -48,7 +48,7 @@ def usual(scenario: Scenario) -> list[Setting]:
         for each in _STARTS[today.law]
         if each in _FULL_LINKS
     ]
-    return [*presets(scenario).values(), *quick_starts(scenario), *on_nics]
+    return [*quick_starts(scenario), *on_nics]
 
 
 def quick_starts(scenario: Scenario) -> list[Setting]:

@@ -72,8 +72,8 @@ def tune(
     `conditions=[]` lifts that guard too. A change is advised if the gain's whole interval lies
     above the share `worth`. It has the fewest knobs that give `share` of the best gain.
 
-    The search starts from the current setting and from `starts` (by default the presets and a few
-    quick settings). `method` is `"gradient"` (descent, then polish), `"descent"` alone, or a
+    The search starts from the current setting and from `starts` (by default a few that recover
+    quickly). `method` is `"gradient"` (descent, then polish), `"descent"` alone, or a
     baseline: `"cma"`, `"annealing"`, `"evolution"`, `"random"`. `mode` may be a rate law of your
     own. `effort` multiplies the number of runs. `on_best` is shown each best setting so far, and
     Ctrl-C ends the search with it.
@@ -101,14 +101,12 @@ def tune(
         raise InputError(f"a start is one of {strays[0].upper()}, not of {origins[0].law.upper()}")
 
     random = np.random.default_rng([seed, 1])
-    search = begin(problem.condensed, space, method, effort, random, progress, on_best)
+    report, keep = progress or (lambda done, stage: None), on_best or (lambda setting: None)
+    search = begin(problem.condensed, space, origins, method, effort, random, report, keep)
     try:
-        search.score(distinct([*map(space.adopt, origins)]), "start", 0)
         optimize(search, method)
         choice, interrupted = choose(problem, search, share), False
     except KeyboardInterrupt:
-        if not search.tried:
-            raise
         search.report(1, "interrupted; testing the best so far")
         choice, interrupted = choose(problem, search, share=None), True
     search.report(1, "testing on fresh draws")
@@ -130,25 +128,31 @@ def retune(
 def begin(
     problem: Problem,
     space: Space,
+    starts: Sequence[Setting],
     method: str,
     effort: float,
     random: np.random.Generator,
-    progress: Progress | None = None,
-    on_best: Callable[[Setting], None] | None = None,
+    report: Progress = lambda done, stage: None,
+    on_best: Callable[[Setting], None] = lambda setting: None,
 ) -> Search:
-    """A search that has tried nothing yet. Its run and its gradient compile side by side."""
-    report, count = progress or (lambda done, stage: None), len(problem.cases)
-    began, keep = time.perf_counter(), on_best or (lambda setting: None)
-    tasks: list[Any] = [partial(draw, problem, [*range(count)] * _SAMPLES, random)]
-    if method not in BASELINES:
-        tasks.append(partial(compile_gradients, problem, space.base))
-    report(0, "compiling a run" + " and its gradient" * (method not in BASELINES))
-    draws, *_ = run_concurrently(tasks)
-    samples = [draws[first : first + count] for first in range(0, len(draws), count)]
-    run = batch.Run(draws[0].models[0], for_engine(problem, problem.scenarios[0], None), 0)
-    width = 1 if method == "annealing" else batch.runs_at_once(run, problem.law)
-    budget = Budget.of(problem, samples[0], effort, width)
-    return Search(problem, space, samples, budget, random, report, keep, began)
+    """A search that has scored its starts. Its gradient compiles meanwhile."""
+    began, count, descends = time.perf_counter(), len(problem.cases), method not in BASELINES
+
+    def started() -> Search:
+        report(0, "compiling a run")
+        draws = draw(problem, [*range(count)] * _SAMPLES, random)
+        samples = [draws[first : first + count] for first in range(0, len(draws), count)]
+        run = batch.Run(draws[0].models[0], for_engine(problem, problem.scenarios[0], None), 0)
+        width = 1 if method == "annealing" else batch.runs_at_once(run, problem.law)
+        budget = Budget.of(problem, samples[0], effort, width)
+        search = Search(problem, space, samples, budget, random, report, on_best, began)
+        search.score(distinct([*map(space.adopt, starts)]), "start", 0)
+        if descends:
+            report(0, "compiling the gradient")
+        return search
+
+    compiling = [partial(compile_gradients, problem, space.base)] if descends else []
+    return run_concurrently([started, *compiling])[0]
 
 
 def optimize(search: Search, method: str) -> None:

@@ -17,7 +17,7 @@ from difffabric.tuning.objectives import COMPLETION, FIGURES, Objective
 from difffabric.tuning.problem import Check, Problem
 from difffabric.tuning.scores import Gain, Scores
 
-_CASE_S, _LEAST_DRAWS, _MOST_DRAWS = 0.2, 3, 12  # for each case
+_CASE_S, _LEAST_DRAWS, _MOST_DRAWS = 0.17, 3, 10  # for each case
 _CHECKS = ["scenario", "kind", "name", "in_numbers", "change", "low", "high", "passes"]
 
 Refusal = Literal["nothing finishes", "unfinished", "fails a check", "no sure gain"]

@@ -44,7 +44,7 @@ def random():
 def choice(problem, settings, share=None):
     """Among settings that a search has scored in stages of their own."""
     space = Space.of(problem.scenarios, bounds={"min_rate_mbps": (100, 50_000)})
-    search = begin(problem.condensed, space, "cma", 1, random())
+    search = begin(problem.condensed, space, [TODAY], "cma", 1, random())
     for stage, setting in settings.items():
         search.score([setting], stage, 0)
     return choose(problem, search, share)
