@@ -18,7 +18,7 @@ _MARGIN = 1.0  # standard errors by which a choice must pass each check, so that
 _CASE_S, _MOST_DRAWS = 0.08, 4  # for each case of each finalist
 _FINALISTS = {"start": 1, "descent": 3}  # and 2 of any other stage
 _NOISE = 0.003  # a gain this near the wanted one counts as reaching it
-_MOST_GIVEN_UP = 0.03  # of other traffic's time under the winner, for the sake of fewer knobs
+_MOST_GIVEN_UP = 0.02  # of the guards' mean time under the winner, for the sake of fewer knobs
 
 
 class Choice(NamedTuple):
@@ -100,6 +100,7 @@ def _fewest_first(column: pd.Series) -> pd.Series:
 def _is_enough(scores: Scores, share: float, errors: float = 0.0) -> Bool[np.ndarray, " setting"]:
     """Whether each setting has this share of the first one's gain, and is as safe."""
     gain = -np.expm1(scores.goal)
-    others = scores.changes(scores.problem.guards)
-    is_as_safe = (others <= others[0] + _MOST_GIVEN_UP).all(axis=1) & scores.passes(errors)
+    guards = scores.problem.guards
+    others = scores.changes(guards).sum(axis=1) / max(len(guards), 1)
+    is_as_safe = (others <= others[0] + _MOST_GIVEN_UP) & scores.passes(errors)
     return is_as_safe & (gain >= share * gain[0] - _NOISE)
