@@ -9,10 +9,23 @@ from pathlib import Path
 
 import numpy as np
 from scipy.stats import gmean
-from verdict_ns3 import drawn
 
-from difffabric import simulate
+from difffabric import Scenario, Traffic, simulate
+from difffabric.fabric import leaf_spine
 from difffabric.formats.ns3.run import run_ns3
+
+PRESETS = ("hpcc", "hpcc-paper-timers", "dcqcn-2015", "simai", "sonic", "cumulus")
+
+
+def drawn(seed, megabytes):
+    """Eight messages among eight hosts: to one, two, four or any of the receivers."""
+    random = np.random.default_rng(seed)
+    buffer_bytes, gbps = random.choice([2, 4, 16]) * 2**20, random.choice([25.0, 100.0])
+    fabric = leaf_spine(2, 4, spines=2, gbps=gbps, buffer_bytes=buffer_bytes)
+    dst = random.choice(random.permutation(8)[: random.choice([1, 2, 4, 8])], 8)
+    src, sizes = (dst + random.integers(1, 8, 8)) % 8, random.uniform(0.3, 1.7, 8) * megabytes * 1e6
+    traffic = Traffic.of(src, dst, sizes.round(-3), start_us=random.uniform(0, 50, 8).round())
+    return Scenario(fabric, traffic, str(random.choice(PRESETS)), "hpcc-ns3", name=f"seed {seed}")
 
 
 def ratio(seed, binary):
