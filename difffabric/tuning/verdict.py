@@ -18,6 +18,7 @@ from difffabric.tuning.problem import Check, Problem
 from difffabric.tuning.scores import Gain, Scores
 
 _CASE_S, _LEAST_DRAWS, _MOST_DRAWS = 0.17, 3, 10  # for each case
+_BRIEF_S, _MORE_DRAWS = 0.05, 24  # a guard's single runs can differ by 15%, and cost little
 _CHECKS = ["scenario", "kind", "name", "in_numbers", "change", "low", "high", "passes"]
 
 Refusal = Literal["nothing finishes", "unfinished", "fails a check", "no sure gain"]
@@ -38,6 +39,9 @@ class Verdict:
         cls, problem: Problem, setting: Setting, worth: float, random: np.random.Generator
     ) -> Self:
         draws = survey(problem, _CASE_S, _LEAST_DRAWS, _MOST_DRAWS, random)
+        brief = {each.case for each in draws if each.seconds.sum() < _BRIEF_S}
+        guards = [place for place in sorted(brief) if problem.cases[place].is_guard]
+        draws += draw(problem, guards * _MORE_DRAWS, random)
         results = run_all(problem, [setting], draws)
         return cls(problem, draws, results[0], scores_of(problem, draws, results), worth)
 
