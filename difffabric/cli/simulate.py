@@ -29,7 +29,7 @@ def command(
     mode: shared.Mode = "sampled",
     draws: Annotated[
         int | None,
-        typer.Option(min=2, metavar="N", help="Add each job's spread over N ECMP draws and seeds."),
+        typer.Option(min=2, max=1000, metavar="N", help="Add each job's spread over N ECMP draws."),
     ] = None,
     no_diagnosis: Annotated[
         bool, typer.Option("--no-diagnosis", help="Save the second, recorded run that it needs.")
@@ -93,13 +93,12 @@ def command(
 def _spread(
     scenario: "Scenario", draws: int, seed: int, mode: str, update: output.Update
 ) -> "pd.DataFrame":
-    from difffabric.comparison.running import compare
+    import numpy as np
 
-    def report(done: float, _: str) -> None:
-        update(done, f"Running {draws} draws")
+    from difffabric.comparison.running import over_draws
 
-    report(0, "")
-    runs = compare(scenario, seeds=draws, seed=seed, mode=mode, progress=report).runs
+    update(0, f"Running {draws} draws")
+    runs = over_draws(scenario, (seed + np.arange(draws)) % 2**31, mode, update)
     figures: Any = {"draws": "size", "mean_us": "mean", "least_us": "min", "most_us": "max"}
     return runs.groupby("job", sort=False)["time_us"].agg(**figures).reset_index()
 

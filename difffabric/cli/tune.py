@@ -138,9 +138,11 @@ def command(
         if out:
             report(1, "writing the report")
             contents = in_background(partial(_contents, tuned, table, summary))
-    if not json:  # first, so that a full disk does not lose the answer
-        _show(tuned, table, out, details)
-    written = _write(out, contents, force) if out else []
+    try:
+        written = _write(out, contents, force) if out else []
+    finally:  # a full disk must not lose the answer, nor a closed pipe the files
+        if not json:
+            _show(tuned, table, out, details)
     if json:
         output.emit(summary | {"written": written})
     for result in tuned.after:

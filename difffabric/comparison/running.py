@@ -66,16 +66,25 @@ def compare(
             answer = tuner.tune(scenario, **options, progress=tuning.report)
             scenario = scenario.replace(setting=answer.setting)
             notes.append(f"{name}: {' '.join(answer.verdict.splitlines())}")
-        parts = np.array_split(draws, math.ceil(seeds / _at_once(scenario, mode)))
-        rows = []
-        for place, part in enumerate(parts):
-            running, steps = steps.split(1 / (len(parts) - place))
-            rows += [{"variant": name} | row for row in _rows(scenario, part, mode, running.report)]
-        tables.append(pd.DataFrame(rows))
+        runs = over_draws(scenario, draws, mode, steps.report)
+        tables.append(runs.assign(variant=name)[["variant", *runs]])
         settings[name] = scenario.setting
-        notes += [f"{name}: {row['status']}" for row in rows if not row["finished"]][:1]
+        notes += [f"{name}: {status}" for status in runs.loc[~runs["finished"], "status"][:1]]
     runs = pd.concat(tables, ignore_index=True)
     return Comparison(summarized(runs), runs, settings, (*notes, *_cautions(variants)))
+
+
+def over_draws(
+    scenario: Scenario, seeds: np.ndarray, mode: str | RateLaw, report: Report
+) -> pd.DataFrame:
+    """A row for each seed and job. Each seed has other marks, and another ECMP hash."""
+    parts = np.array_split(seeds, math.ceil(len(seeds) / _at_once(scenario, mode)))
+    steps = _Steps(lambda done, _: report(done), "", 0, 1)
+    rows: list[dict[str, Any]] = []
+    for place, part in enumerate(parts):
+        running, steps = steps.split(1 / (len(parts) - place))
+        rows += _rows(scenario, part, mode, running.report)
+    return pd.DataFrame(rows)
 
 
 class _Steps(NamedTuple):

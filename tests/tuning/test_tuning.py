@@ -149,6 +149,7 @@ def test_a_seed_gives_one_answer_and_a_second_tuning_compiles_no_run(tuned):
 def test_descent_alone_improves_on_its_start():
     """A single descent's path turns on rounding, and about one in three stalls on the way."""
     options = {"knobs": ["kmin_kb", "kmax_kb"], "starts": [], "conditions": [], "effort": 0.2}
+    options["limits"] = {"completion_us": None, "paused_us": None}  # the loss is then the cost
     histories = [tune(incast(), method="descent", seed=n, **options).history for n in range(4)]
     assert set(histories[0]["stage"]) == {"start", "descent"}
     assert np.mean([each["loss"].iloc[-3:] for each in histories]) < 0.9
@@ -352,7 +353,8 @@ def test_a_full_disk_leaves_the_earlier_files_and_a_busy_folder_is_refused(tmp_p
 def test_ctrl_c_does_not_wait_for_a_compilation(command, tmp_path):
     """Here a compilation never ends."""
     program = (
-        "import sys, threading; from difffabric import cli; from difffabric.engine import loop\n"
+        "import signal, threading; from difffabric import cli; from difffabric.engine import loop\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it\n"
         "def compile(*_): print('stuck', flush=True); threading.Event().wait()\n"
         "loop.run = loop.compiled_begin = compile; cli.main()"
     )
