@@ -183,8 +183,9 @@ def h100(_):
 
 
 def tune(release):
-    table = benchmark_release.tuned(release, "all-to-all", ("uncached_s", "cached_s"))
-    show("The README's tune", table)
+    for example in ("incast", "all-to-all"):
+        table = benchmark_release.tuned(release, example, ("uncached_s", "cached_s"))
+        show(f"{example}: tune", table)
 
 
 def compiling(release):
