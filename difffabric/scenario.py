@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from difffabric.control.laws import nic_under
 from difffabric.control.nic import Nic
 from difffabric.control.setting import By, Setting, speed_group, tier_group
 from difffabric.errors import InputError
@@ -68,7 +69,7 @@ class Scenario:
             fabric=fabric,
             traffic=work.traffic,
             setting=setting,
-            nic=nic.under(setting.law),
+            nic=nic_under(nic, setting.law),
             name=name,
             ecmp_seed=ecmp_seed,
             step_us=step_us,

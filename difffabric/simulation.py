@@ -3,29 +3,23 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
+import numpy as np
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from difffabric.batch.grouping import run_in_groups
 from difffabric.control.knobs import Knob
 from difffabric.control.law import RateLaw
-from difffabric.control.modes import is_independent, law_of
+from difffabric.control.laws import law_of
 from difffabric.control.setting import Setting
-from difffabric.engine import compiling, loop
-from difffabric.engine.chunk import CHUNK
-from difffabric.engine.graph.dispatch import Graph
-from difffabric.engine.model import Model, Skip, build, per_port
-from difffabric.engine.network import Scalar
-from difffabric.engine.results import Outcome, Result
-from difffabric.engine.run_state import Run
-from difffabric.engine.series import Series
-from difffabric.engine.stacking import for_ports, in_usual_size, trimmed
-from difffabric.engine.state import Gradient
+from difffabric.engine import compiling, loop, padding, series
+from difffabric.engine.build import build, enlarged, per_port
+from difffabric.engine.dispatch import Graph
+from difffabric.engine.results import Result, summarize
+from difffabric.engine.types import Gradient, Model, Outcome, Run, Skipping, Totals
 from difffabric.errors import InputError, unknown
 from difffabric.scenario import Scenario, check_scenario
 
@@ -35,7 +29,8 @@ _REPORT_EVERY_S = 0.25
 
 _under_law: WeakKeyDictionary[Scenario, dict[str, Scenario]] = WeakKeyDictionary()
 _resume = compiling.jit(loop.resume)
-_end = jax.jit(loop.end)
+_end = compiling.jit(summarize)
+_fitted: WeakKeyDictionary[Scenario, dict[tuple[bool, bool], Model]] = WeakKeyDictionary()
 
 
 def simulate(
@@ -58,8 +53,8 @@ def simulate(
 
     The call composes with `jit`, `vmap` and, on a `differentiable` fabric,
     `grad`; by default a smooth law gets one. The `"stable"` gradient follows the cost's trend. The
-    `"exact"` one is the derivative, ripples and all. `record` adds time series, at the price of a
-    second run. `progress` is called now and then with the share that is done. Without `skip`,
+    `"exact"` one is the derivative, ripples and all. `record` adds time series.
+    `progress` is called now and then with the share that is done. Without `skip`,
     every tick is a step of every connection and port, which is slow and serves as a check.
     With `pad` or `progress`, a small scenario is padded to one of a few sizes, so that similar
     ones share a compiled program.
@@ -70,34 +65,36 @@ def simulate(
     setting = setting_of(scenario, setting, law_of(mode).knobs)
     law, exact = law_of(mode, setting), gradient == "exact"
     scenario = under_law(scenario, setting)
-    engine_setting = per_port(scenario, setting)
+    model = model_of(scenario, padded=(pad or progress is not None) and law.independent)
+    model = model if skip else model._replace(skipping=Skipping(quiet_time=False))
+    knobs = padding.for_model(per_port(scenario, setting), model)
 
-    is_traced = compiling.is_traced(setting, seed, law)
-    pads = (pad or progress is not None) and is_independent(law) and not is_traced
-
-    def once(given: Model, span_us: Scalar, done: float) -> Result:
-        model = in_usual_size(given) if pads else given
-        knobs = for_ports(engine_setting, model.network.ports) if pads else engine_setting
-        series = Series.blank(model, jax.lax.stop_gradient(span_us)) if record else None
+    def once() -> Result:
+        bare, rows = model._replace(origin=None), series.blank(model) if record else None
         if progress is None:
-            result = loop.run(model, knobs, seed, law, exact, series, differentiable)
-        else:
-            kind, part = loop.gradient_of(law, exact, differentiable), 0.5 if record else 1
-            graph, run = loop.compiled_begin(model, knobs, seed, law, kind, series)
-            result = _watched(model, graph, run, lambda share: progress(done + part * share))
-        return trimmed(result, given) if pads else result
+            return loop.run(bare, knobs, seed, law, exact, rows, differentiable)
+        kind = loop.gradient_of(law, exact, differentiable)
+        return _watched(bare, *loop.compiled_begin(bare, knobs, seed, law, kind, rows), progress)
 
-    def attempt(_: list[int], models: list[Model]) -> tuple[tuple[Model, Result], Any]:
-        result = once(models[0], models[0].limit_us, 0)
-        return (models[0], result), result.needs_room
-
-    skipped: Skip = "quiet" if is_traced else "idle"
-    model_of = partial(build, scenario, skip=skipped if skip else "nothing")
-    batches = run_in_groups(attempt, lambda _, scale: model_of(pool_scale=scale), [None])
-    model, result = batches[-1].answer
-    if record:  # again, now that the run's length is known
-        result = once(model, result.elapsed_us, 0.5)
+    result = once()
+    while not (is_traced := isinstance(result.outcome, Tracer)) and _lacks_room(result):
+        model = enlarged(model)
+        result = once()
+    if result.series and not is_traced:
+        result = result.replace(series=series.until(result.series, float(result.elapsed_us)))
+    if model.origin:
+        result = padding.restored(result if is_traced else jax.device_get(result), model)
     return result.replace(scenario=scenario).precise()
+
+
+def model_of(scenario: Scenario, padded: bool = False) -> Model:
+    """Without the ports that it leaves idle. If small and `padded`, in one of a few sizes."""
+    models, key = _fitted.setdefault(scenario, {}), (padded, jax.config.read("jax_enable_x64"))
+    if key not in models:
+        model = build(scenario)
+        like = padding.shared_size([model]) if padded and padding.is_small(model) else None
+        models[key] = compiling.to_device(padding.fitted(model, like))
+    return models[key]
 
 
 def setting_of(scenario: Scenario, given: Given | None, knobs: Iterable[Knob] = ()) -> Setting:
@@ -124,12 +121,16 @@ def under_law(scenario: Scenario, setting: Setting) -> Scenario:
     return known[setting.law]
 
 
+def _lacks_room(result: Result) -> bool:
+    return int(result.outcome) == Outcome.OVERFLOWED
+
+
 def _watched(model: Model, graph: Graph, run: Run, report: Report) -> Result:
-    steps, all_bytes, shortest_s = CHUNK, max(float(model.schedule.bytes.sum()), 1), math.inf
+    steps, all_bytes, shortest_s = loop.CHUNK, max(float(model.schedule.bytes.sum()), 1), math.inf
     while int(run.outcome) == Outcome.RUNNING:
         began = time.perf_counter()
         run = _resume(model, graph, run, int(run.state.steps) + steps)
-        report(min(float(run.totals.data_bytes.sum()) / all_bytes, 1))
+        report(min(float(Totals(*np.asarray(run.totals)).data_bytes.sum()) / all_bytes, 1))
         # Each call copies the run, which on a large fabric takes longer than many steps.
         shortest_s = min(shortest_s, took_s := time.perf_counter() - began)
         steps *= 2 if took_s < max(_REPORT_EVERY_S, 10 * shortest_s) else 1

@@ -8,14 +8,14 @@ import sys
 import pandas as pd
 
 import difffabric
-from difffabric.control.presets import PRESETS
+from difffabric.control.laws import LAW_PRESETS
 
 FIGURES = ["completion_us", "cost_us"]
 
 
 def figures(scenario):
-    rows = [difffabric.simulate(scenario, preset).summary() for preset in PRESETS]
-    return pd.DataFrame(rows, index=PRESETS)[FIGURES]
+    rows = [difffabric.simulate(scenario, preset).summary() for preset in LAW_PRESETS["dcqcn"]]
+    return pd.DataFrame(rows, index=LAW_PRESETS["dcqcn"])[FIGURES]
 
 
 for name in sys.argv[1:] or ["dense-64", "moe-64"]:

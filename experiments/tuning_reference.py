@@ -23,7 +23,7 @@ import numpy as np
 import pandas as pd
 
 from difffabric import Setting, sweep
-from difffabric.control.presets import PRESETS
+from difffabric.control.laws import LAW_PRESETS
 from difffabric.formats.ns3.run import run_ns3
 from difffabric.formats.reference import case_folders, read_case
 
@@ -76,7 +76,7 @@ def measured(case, binary, summary, wall_s):
 
 def ratios(where, cost_us, rivals_us):
     """A window is no knob of a ConnectX, so the preset that has one stands apart."""
-    presets_us = rivals_us.reindex(list(PRESETS)).drop("simai-window")
+    presets_us = rivals_us.reindex(list(LAW_PRESETS["dcqcn"])).drop("simai-window")
     return {
         f"{where}: search": cost_us / rivals_us["ns3-search"],
         f"{where}: preset": cost_us / presets_us.min(),
@@ -97,7 +97,9 @@ def rows(folder, binary, seed, out):
 
 
 def compared(case, figures):
-    settings = {k: v for k, v in case.settings.items() if k in (*PRESETS, "ns3-search")}
+    settings = {
+        k: v for k, v in case.settings.items() if k in (*LAW_PRESETS["dcqcn"], "ns3-search")
+    }
     settings["tuned"] = Setting.from_dict(figures.pop("setting"))
     runs = sweep(case.scenario, settings, seeds=MODEL_SEEDS)
     model_us, true_us = (each.groupby("setting")["cost_us"].mean() for each in (runs, case.runs))

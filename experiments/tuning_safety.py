@@ -19,9 +19,9 @@ import pandas as pd
 
 import difffabric
 from difffabric import Scenario, Setting, Traffic, backend, batch, traffic
-from difffabric.control.modes import law_of
-from difffabric.engine.model import build, per_port, route
-from difffabric.engine.stacking import resized, shared_size
+from difffabric.control.laws import law_of
+from difffabric.engine.build import build, per_port, route
+from difffabric.engine.padding import fitted, shared_size
 from difffabric.fabric import fat_tree, leaf_spine, star
 from difffabric.fabric.routing import NO_PORT
 from difffabric.formats.ns3.run import run_ns3
@@ -137,7 +137,7 @@ def in_the_model(scenarios, setting):
     models = [build(each.replace(ecmp_seed=n)) for each in scenarios for n in range(DRAWS)]
     size, forms = shared_size(models), [scenarios[0].setting, setting]
     runs = [
-        batch.Run(resized(model, size), per_port(scenarios[0], form, spelled_out=True), seed)
+        batch.Run(fitted(model, size), per_port(scenarios[0], form, spelled_out=True), seed)
         for form in forms
         for seed, model in enumerate(models)
     ]

@@ -1,7 +1,8 @@
 """Many runs, and many gradients, of models that may differ in everything."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,81 +11,172 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from difffabric.batch.grouping import run_concurrently, shape_of
 from difffabric.batch.sizing import width
-from difffabric.batch.spreading import lanes, spread, stack, take
+from difffabric.batch.spreading import lanes, run_concurrently, spread, stack, unstack
 from difffabric.control.law import RateLaw
 from difffabric.control.setting import Setting
 from difffabric.engine import loop
-from difffabric.engine.model import Model
+from difffabric.engine.build import enlarged
+from difffabric.engine.padding import for_model, restored, to_fabric_ports
 from difffabric.engine.results import Result
-from difffabric.engine.stacking import for_ports, with_more_room
+from difffabric.engine.types import Model, Outcome
 
 GRADIENT_RUNS = 8  # a gradient takes about the time of this many sampled runs
-_STACK_BYTES = 2**28  # of the runs that are stacked at once
+_STACK_BYTES = 2**28  # of the models that are stacked at once
 _WIDEST = 256  # runs; the host would take longer to prepare more than a device to run them
 
 Loss = Callable[[Model, Result, Any], Array]
+Report = Callable[[float], None]
 
 
 class Run(NamedTuple):
-    model: Model
+    model: Model  # as built, or `fitted`
     setting: Setting  # as `per_port` gives it
     seed: ArrayLike
     weights: Any = None  # for a gradient's loss
 
 
-def run_many(runs: Sequence[Run], law: RateLaw) -> list[Result]:
-    """Each run's result, in NumPy. One that lacks room is run again with more."""
-    results = _in_groups(_result, runs, law, cost=1)
-    if crowded := [place for place, result in enumerate(results) if result.needs_room]:
-        again = [runs[at]._replace(model=with_more_room(runs[at].model)) for at in crowded]
-        for place, result in zip(crowded, run_many(again, law), strict=True):
-            results[place] = result
-    return results
+class Gradient(NamedTuple):
+    loss: Any
+    outcome: Any
+    elapsed_us: Any
+    by: dict[str, Any]
 
 
-def gradients(loss: Loss, runs: Sequence[Run], law: RateLaw) -> list[Setting]:
-    """Of `loss(model, result, weights)`, by each run's setting. Equal losses share a program."""
-    return _in_groups(_gradient, runs, law, cost=GRADIENT_RUNS, loss=loss)
+def run_many(
+    runs: Sequence[Run], law: RateLaw, progress: Report | None = None, widest: int | None = _WIDEST
+) -> list[Result]:
+    """Each run's result, in NumPy. One that lacks room is run again with more.
+
+    An accelerator takes up to `widest` at once, and always as many, so that one program compiles.
+    With None it takes as many as there are, or as fit.
+    """
+    results = _with_room(_result, runs, law, progress, widest, cost=1)
+    return [restored(result, run.model) for result, run in zip(results, runs, strict=True)]
 
 
-def runs_at_once(run: Run, law: RateLaw) -> int:
+def gradients(
+    loss: Loss, runs: Sequence[Run], law: RateLaw, by: tuple[str, ...] = ("setting",)
+) -> list[Gradient]:
+    """Of `loss(model, result, weights)`, by the `"setting"`, the `"law"`, or fields of the network.
+
+    Equal losses share a program. A run that lacks room is run again with more.
+    """
+    found = _with_room(_gradient, runs, law, None, _WIDEST, cost=GRADIENT_RUNS, loss=loss, by=by)
+    for gradient, run in zip(found, runs, strict=True):
+        if "setting" in by and run.model.origin:
+            gradient.by["setting"] = jax.tree.map(
+                partial(_by_port_again, to_fabric_ports(run.model.origin)), gradient.by["setting"]
+            )
+    return found
+
+
+def runs_at_once(run: Run, law: RateLaw, widest: int = _WIDEST) -> int:
     """How many such runs each device takes at once."""
-    return width(partial(loop.state_shapes, run.model, run.setting, law), _WIDEST)
+    return width(
+        lambda: loop.state_shapes(run.model, for_model(run.setting, run.model), law), widest
+    )
 
 
 def _result(run: Run, law: RateLaw) -> Result:
     return loop.run(run.model, run.setting, run.seed, law)
 
 
-def _gradient(run: Run, law: RateLaw, loss: Loss) -> Setting:
-    def of(setting: Setting) -> Array:
-        return loss(run.model, _result(run._replace(setting=setting), law), run.weights)
+def _gradient(run: Run, law: RateLaw, loss: Loss, by: tuple[str, ...]) -> Gradient:
+    whole: dict[str, Any] = {"setting": run.setting, "law": law}
 
-    return jax.grad(of)(run.setting)
+    def of(varied: dict[str, Any]) -> tuple[Array, Result]:
+        numbers, given = {k: v for k, v in varied.items() if k not in whole}, whole | varied
+        model = run.model._replace(network=replace(run.model.network, **numbers))
+        result = loop.run(model, given["setting"], run.seed, given["law"], differentiable=True)
+        return loss(model, result, run.weights), result
+
+    values = vars(run.model.network) | whole
+    (value, result), slopes = jax.value_and_grad(of, has_aux=True)({k: values[k] for k in by})
+    return Gradient(value, result.outcome, result.elapsed_us, slopes)
 
 
-def _in_groups(
-    program: Callable[..., Any], runs: Sequence[Run], law: RateLaw, cost: int, **static: Any
+def _by_port_again(by_port: Callable[[Any], Any], slopes: np.ndarray) -> np.ndarray:
+    return np.append(by_port(slopes), 0) if slopes.ndim else slopes
+
+
+def _with_room(
+    program: Callable[..., Any],
+    runs: Sequence[Run],
+    law: RateLaw,
+    progress: Report | None,
+    widest: int | None,
+    cost: int,
+    **static: Hashable,
 ) -> list[Any]:
-    runs = [
-        each._replace(setting=for_ports(each.setting, each.model.network.ports)) for each in runs
-    ]
-    groups, answers = defaultdict(list), [None] * len(runs)
+    answers = _by_shape(program, runs, law, progress, widest, cost, static)
+    if short := [n for n, each in enumerate(answers) if each.outcome == Outcome.OVERFLOWED]:
+        larger = _once_each(enlarged)
+        again = [runs[n]._replace(model=larger(runs[n].model)) for n in short]
+        found = _with_room(program, again, law, None, widest, cost, **static)
+        for place, answer in zip(short, found, strict=True):
+            answers[place] = answer
+    return answers
+
+
+def _by_shape(
+    program: Callable[..., Any],
+    runs: Sequence[Run],
+    law: RateLaw,
+    progress: Report | None,
+    widest: int | None,
+    cost: int,
+    static: dict[str, Hashable],
+) -> list[Any]:
+    """Runs of one shape share a program. Two programs compile side by side."""
+    groups, answers, shape_of = defaultdict(list), dict[int, Any](), _once_each(_shape)
     for place, run in enumerate(runs):
-        groups[shape_of(run)].append(place)
+        groups[shape_of(run.model), shape_of(run.setting), np.shape(run.weights)].append(place)
+
+    def run_together(places: list[int], shared: Any, width: int | None) -> None:
+        def report(share: float) -> None:
+            if progress:
+                progress((len(answers) + share * len(places)) / len(runs))
+
+        models = shared or stack([runs[place].model for place in places])
+        setting, *others = stack([runs[place][1:] for place in places])
+        members = None if shared else models, for_model(setting, models, batched=True), *others
+        stacked = spread(
+            _member, members, shared, law, width=width, progress=report, program=program, **static
+        )
+        answers.update(zip(places, unstack(stacked), strict=True))
 
     def run_alike(places: list[int]) -> None:
-        at_once = max(runs_at_once(runs[places[0]], law) // cost, 1)
-        run_bytes = 4 * sum(map(np.size, jax.tree.leaves(runs[places[0]])))
-        most = max(_STACK_BYTES // run_bytes, at_once * len(lanes()))
-        for first in range(0, len(places), most):
-            some = places[first : first + most]
-            members = stack([runs[place] for place in some])
-            stacked = spread(program, members, law, width=at_once, **static)
-            for row, place in enumerate(some):
-                answers[place] = take(stacked, row)
+        first = runs[places[0]]
+        at_once = widest and max(runs_at_once(first, law, widest) // cost, 1)
+        is_shared = not widest and all(runs[place].model is first.model for place in places)
+        run_bytes = 4 * sum(map(np.size, jax.tree.leaves(first[is_shared:])))
+        most = max(_STACK_BYTES // run_bytes, (at_once or 1) * len(lanes()))
+        for start in range(0, len(places), most):
+            run_together(places[start : start + most], first.model if is_shared else None, at_once)
 
     run_concurrently([partial(run_alike, places) for places in groups.values()])
-    return answers
+    return [answers[place] for place in range(len(runs))]
+
+
+def _member(
+    run: tuple, shared: Model | None, law: RateLaw, program: Callable[..., Any], **static: Any
+) -> Any:
+    return program(Run(shared or run[0], *run[1:]), law, **static)
+
+
+def _shape(tree: Any) -> Hashable:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *map(np.shape, leaves)
+
+
+def _once_each(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Many runs share a model or a setting, which cannot be hashed."""
+    known: dict[int, Any] = {}
+
+    def once(given: Any) -> Any:
+        if id(given) not in known:
+            known[id(given)] = function(given)
+        return known[id(given)]
+
+    return once

@@ -47,9 +47,35 @@ def spread(
     return jax.tree.map(lambda leaf: gathered(leaf, len(packed)), mine).unpacked()
 
 
+def run_concurrently(tasks: Sequence[Callable[..., Any]]) -> list[Any]:
+    """The first task in this thread, so that Ctrl-C reaches it, and the others beside it.
+
+    They run in turn where several processes must keep in step, or where 64-bit mode, which holds
+    for one thread only, is on.
+    """
+    if len(tasks) < 2 or jax.process_count() > 1 or jax.config.read("jax_enable_x64"):
+        return [task() for task in tasks]
+    pool = ThreadPoolExecutor(1)
+    try:
+        others = [pool.submit(task) for task in tasks[1:]]
+        return [tasks[0](), *(each.result() for each in others)]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def in_background(task: Callable[[], Any]) -> Any:
+    """This thread only waits, so Ctrl-C reaches it even while the task compiles."""
+    return run_concurrently([lambda: None, task])[1]
+
+
 def stack(trees: Sequence[Tree]) -> Tree:
     """Pytrees of one shape, as one with a leading axis."""
     return jax.tree.map(_stacked, *trees)
+
+
+def unstack(members: Tree) -> list[Tree]:
+    leaves, structure = jax.tree.flatten(members)
+    return [structure.unflatten(each) for each in zip(*leaves, strict=True)]
 
 
 def take(members: Tree, index: Any) -> Tree:

@@ -46,8 +46,8 @@ def command(
     json: shared.Json = False,
 ) -> None:
     """Run a scenario once, and say what delayed each job. --out adds tables and a report."""
-    from difffabric.batch.grouping import in_background
-    from difffabric.control.modes import law_of
+    from difffabric.batch.spreading import in_background
+    from difffabric.control.laws import law_of
     from difffabric.diagnosis import diagnose
     from difffabric.diagnosis.jobs import job_table
     from difffabric.simulation import simulate

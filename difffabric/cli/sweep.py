@@ -97,7 +97,7 @@ def command(
 
 
 def _settings(sources: list[str], scenario: "Scenario") -> dict[str, "Setting | str"]:
-    from difffabric.control.presets import LAW_OF_PRESET, LAW_PRESETS
+    from difffabric.control.laws import LAW_OF_PRESET, LAW_PRESETS
     from difffabric.formats.settings import read_setting, read_settings
 
     settings: dict[str, Setting | str] = {}

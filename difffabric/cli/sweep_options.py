@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from difffabric.control.knobs import EVERY_KNOB
+from difffabric.control.laws import EVERY_KNOB
 from difffabric.errors import InputError, at
 from difffabric.sweeps.axes import check_size
 from difffabric.units import number

@@ -82,10 +82,9 @@ def command(
     """
     first = cluster.join(join)
     from difffabric import tuning
-    from difffabric.batch.grouping import in_background, run_concurrently
     from difffabric.batch.processes import by_first
+    from difffabric.batch.spreading import in_background
     from difffabric.formats.settings import write_setting
-    from difffabric.report.page import compile_recorded_runs
 
     if front and len(sources) > 1:
         raise typer.BadParameter("a front is for one INPUT", param_hint="--front")
@@ -124,10 +123,7 @@ def command(
                 update(done, f"Tuning: {stage}")
 
         search = partial(tuning.retune if retune else tuning.tune, **space, **goal)
-        tasks: list[Any] = [partial(search, scenarios, progress=report, on_best=keep)]
-        if first and out:  # on the core that waits for the gradient to compile
-            tasks.append(partial(compile_recorded_runs, scenarios))
-        tuned, *_ = run_concurrently(tasks)
+        tuned = search(scenarios, progress=report, on_best=keep)
         table = None
         if front and not tuned.interrupted:
             also, update_front = {"tuned": tuned.best}, partial(report, stage="the front")

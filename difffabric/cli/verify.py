@@ -91,6 +91,8 @@ def command(
 
 def _as_in_ns3(scenario: "Scenario") -> tuple["Scenario", list[str]]:
     """The forecast is of what ns-3 will run. The notes say where that is not the scenario."""
+    from difffabric.control.laws import nic_under
+
     nic, notes = scenario.nic, []
     like = nic.named("hpcc-ns3").replace(
         payload_bytes=nic.payload_bytes,
@@ -98,7 +100,7 @@ def _as_in_ns3(scenario: "Scenario") -> tuple["Scenario", list[str]]:
         window_per_pair=nic.window_per_pair,
         window_scales=nic.window_scales,
     )
-    if like.under(scenario.setting.law) != nic:
+    if nic_under(like, scenario.setting.law) != nic:
         notes.append(f"Both ran with ns-3's NIC, not with the scenario's {nic.name} profile.")
     if len(scenario.fabric.uplinks) and (scenario.traffic.has_paths or scenario.ecmp_seed):
         notes.append("ns-3 hashes its own ECMP paths, which may differ from the forecast's.")

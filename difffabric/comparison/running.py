@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -11,19 +10,15 @@ import numpy as np
 import pandas as pd
 
 from difffabric import batch
-from difffabric.batch.grouping import run_in_groups
 from difffabric.comparison.outcome import Comparison, summarized
 from difffabric.comparison.variants import Inputs, Variant, Vary, variants_of
 from difffabric.control.law import RateLaw
-from difffabric.control.modes import law_of
-from difffabric.control.setting import Setting
+from difffabric.control.laws import law_of
 from difffabric.diagnosis.jobs import jobs_of, times_us
-from difffabric.engine import loop
-from difffabric.engine.model import Model, build, per_port
-from difffabric.engine.results import Result
+from difffabric.engine.build import build, per_port
 from difffabric.errors import InputError, at
 from difffabric.scenario import Scenario
-from difffabric.simulation import Report
+from difffabric.simulation import Report, model_of
 from difffabric.tuning import tuner
 
 MAX_SEEDS = 1000
@@ -108,7 +103,7 @@ class _Steps(NamedTuple):
 
 def _at_once(scenario: Scenario, mode: str | RateLaw) -> int:
     setting, law = per_port(scenario, scenario.setting), law_of(mode, scenario.setting)
-    width = batch.width(partial(loop.state_shapes, build(scenario), setting, law), MAX_SEEDS)
+    width = batch.runs_at_once(batch.Run(model_of(scenario), setting, 0), law, MAX_SEEDS)
     return max(width * jax.device_count(), _AT_ONCE)
 
 
@@ -118,29 +113,17 @@ def _rows(
     """One for each seed and job."""
     setting, law = per_port(scenario, scenario.setting), law_of(mode, scenario.setting)
     hashed = [scenario.replace(ecmp_seed=(scenario.ecmp_seed + int(s)) % 2**31) for s in seeds]
-
-    def together(runs: list[int], models: list[Model]) -> tuple[Result, Any]:
-        members = batch.stack(models), seeds[runs]
-        stacked = batch.spread(_run, members, setting, law, progress=report)
-        return stacked, stacked.needs_room
-
-    batches = run_in_groups(
-        together,
-        lambda run, scale: build(hashed[run], pool_scale=scale, skip="idle"),
-        [None] * len(seeds),
-    )
-    latest = {run: (each.answer, i) for each in batches for i, run in enumerate(each.jobs)}
-    jobs = jobs_of(scenario.traffic)
-    for run, seed in enumerate(seeds.tolist()):
-        result = batch.take(*latest[run]).replace(scenario=hashed[run]).precise()
+    runs = [
+        batch.Run(model_of(each), setting, s)
+        for each, s in zip(hashed, seeds.tolist(), strict=True)
+    ]
+    results, jobs = batch.run_many(runs, law, report, widest=None), jobs_of(scenario.traffic)
+    for result, ran, seed in zip(results, hashed, seeds.tolist(), strict=True):
+        result = result.replace(scenario=ran).precise()
         for job, time_us in zip(
             jobs, times_us(jobs, result.start_us, result.finish_us), strict=True
         ):
             yield {"job": job.name, "seed": seed, "time_us": float(time_us)} | result.summary()
-
-
-def _run(member: tuple[Model, Any], setting: Setting, law: RateLaw) -> Result:
-    return loop.run(member[0], setting, member[1], law)
 
 
 def _cautions(variants: list[Variant]) -> list[str]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from difffabric import units
 from difffabric.comparison.file_keys import with_key
-from difffabric.control.knobs import EVERY_KNOB
+from difffabric.control.laws import EVERY_KNOB
 from difffabric.errors import InputError, at, unknown
 from difffabric.fabric.names import numbered
 from difffabric.fabric.topology import CapacityChange, Fabric

@@ -4,13 +4,31 @@ Alpha follows the share of marked ACKs. One mark cuts the rate by alpha / 2, and
 a round. A round that ends with no cut to wait for adds `ai_mbps`.
 """
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 
-from difffabric.control.law import Feedback, PerConnection, RateLaw
+from difffabric.control.knobs import borrowed
+from difffabric.control.law import Feedback, Law, PerConnection, RateLaw, Values
 from difffabric.control.rounds import AckClocked, Round, hears_acks, round_us, rounds_in_step
-from difffabric.control.setting import Setting
+
+if TYPE_CHECKING:
+    from difffabric.control.setting import Setting
+
+# The defaults are those of HPCC's ns-3 simulator and its run script, for 100 Gb/s hosts.
+# fmt: off
+_KNOBS = (
+    borrowed("g", 1 / 16, "weight of the newest round in alpha", search=(1 / 256, 1 / 2)),
+    borrowed("ai_mbps", 615, "increase after a round with no cut", search=(20, 5_000)),
+    borrowed("min_rate_mbps", 1_000),
+    borrowed("kmin_kb", 300),
+    borrowed("kmax_kb", 300, search=(10, 1_600)),
+    borrowed("pmax", 1),
+    borrowed("window", 1),
+)
+# fmt: on
 
 
 class State(NamedTuple):
@@ -85,3 +103,15 @@ def any_mark(feedback: Feedback, packets: PerConnection) -> PerConnection:
     """The chance of a mark among so many packets, or on the one that so small a part is of."""
     log_unmarked = jnp.log(1 - 0.999999 * feedback.marked)
     return jnp.minimum(packets, 1) * -jnp.expm1(jnp.maximum(packets, 1) * log_unmarked)
+
+
+def _presets(host_gbps: float, never_kb: float) -> dict[str, Values]:
+    return {"dctcp": {"kmin_kb": 3 * host_gbps, "kmax_kb": 3 * host_gbps}}
+
+
+LAW = Law(
+    knobs={knob.name: knob for knob in _KNOBS},
+    forms={"sampled": Dctcp(), "smooth": SmoothDctcp()},
+    presets=_presets,
+    starts=({"kmin_kb": 60, "kmax_kb": 60},),
+)

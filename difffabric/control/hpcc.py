@@ -5,15 +5,33 @@ busiest hop runs at `target_utilization`. It does so at every ACK, but moves the
 once a round, so that cuts within a round do not compound.
 """
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from difffabric.control.knobs import own_knobs
-from difffabric.control.law import Feedback, PerConnection, RateLaw
+from difffabric.control.knobs import KNOBS, Knob, borrowed
+from difffabric.control.law import Feedback, Law, PerConnection, RateLaw, Values, usual_thresholds
 from difffabric.control.rounds import AckClocked, Round, hears_acks, rounds_in_step
-from difffabric.control.setting import Setting
+
+if TYPE_CHECKING:
+    from difffabric.control.setting import Setting
+
+# The defaults are those of HPCC's ns-3 simulator and its run script, for 100 Gb/s hosts.
+# fmt: off
+_KNOBS = (
+    borrowed("ai_mbps", 40, "added to the rate in each round"),
+    borrowed("min_rate_mbps", 1_000),
+    borrowed("window", 1),
+    Knob("target_utilization", "", 0.95, (0.01, 2), 0.001, (0.7, 1),
+         "load at which the busiest hop is held"),
+    Knob("max_stage", "", 0, (0, 1_000), 1, None,
+         "additive rounds before the rate is scaled up"),
+    Knob("fast_react", "", 1, (0, 1), 1, None, "1: react to every ACK; 0: once a round"),
+)
+# fmt: on
 
 
 class State(NamedTuple):
@@ -27,7 +45,7 @@ class State(NamedTuple):
 class Hpcc(AckClocked):
     smooth = False
     telemetry = True
-    knobs = own_knobs("hpcc")
+    knobs = tuple(knob for knob in _KNOBS if knob.name not in KNOBS)
 
     def init(self, p: Setting, line_mbps: PerConnection) -> State:
         zero = jnp.zeros_like(line_mbps)
@@ -78,3 +96,18 @@ class SmoothHpcc(Hpcc):
 
     def rounds(self, s: State, feedback: Feedback) -> tuple[Round, PerConnection]:
         return s.round, rounds_in_step(feedback, s.rate_mbps)
+
+
+def _presets(host_gbps: float, never_kb: float) -> dict[str, Values]:
+    usual = usual_thresholds(host_gbps) | {"ai_mbps": 10 * (host_gbps / 25)}
+    return {"hpcc-int": usual, "hpcc-int-paper": usual | {"max_stage": 5}}
+
+
+LAW = Law(
+    knobs={knob.name: knob for knob in _KNOBS},
+    forms={"sampled": Hpcc(), "smooth": SmoothHpcc()},
+    presets=_presets,
+    starts=({"target_utilization": 0.99, "ai_mbps": 200},),
+    header_bytes=42,  # the telemetry of five hops
+    ack_bytes=88,
+)

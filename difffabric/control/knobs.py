@@ -1,4 +1,4 @@
-"""The one table of knobs. Validation, tuning bounds, docs and exporters all read it."""
+"""The table of a setting's knobs. Validation, tuning bounds, docs and exporters all read it."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from difffabric.errors import InputError, unknown
+from difffabric.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -95,63 +95,7 @@ KNOBS: dict[str, Knob] = {knob.name: knob for knob in (
 THRESHOLDS = tuple(name for name, knob in KNOBS.items() if knob.home == "switch")
 
 
-def _as_in(name: str, default: float, meaning: str = "", **changes: Any) -> Knob:
+def borrowed(name: str, default: float, meaning: str = "", **changes: Any) -> Knob:
     """One of DCQCN's knobs, as another law reads it."""
     knob = KNOBS[name]
     return replace(knob, default=default, meaning=meaning or knob.meaning, sysfs=None, **changes)
-
-
-_FLOOR = _as_in("min_rate_mbps", 1_000)
-_DELAY = (0.1, 1e6)
-
-# The defaults are those of HPCC's ns-3 simulator and its run script, for 100 Gb/s hosts.
-# fmt: off
-LAW_KNOBS: dict[str, dict[str, Knob]] = {law: {k.name: k for k in knobs} for law, knobs in {
-    "dcqcn": KNOBS.values(),
-    "dctcp": (
-        _as_in("g", 1 / 16, "weight of the newest round in alpha", search=(1 / 256, 1 / 2)),
-        _as_in("ai_mbps", 615, "increase after a round with no cut", search=(20, 5_000)),
-        _FLOOR,
-        _as_in("kmin_kb", 300),
-        _as_in("kmax_kb", 300, search=(10, 1_600)),
-        _as_in("pmax", 1),
-        _as_in("window", 1),
-    ),
-    "timely": (
-        _as_in("ai_mbps", 100, "increase in each of five rounds in a row", search=(20, 5_000)),
-        _as_in("hai_mbps", 500, "increase in each round after those"),
-        _FLOOR,
-        _as_in("window", 0),
-        Knob("t_low_us", "us", 50, _DELAY, 0.1, (5, 200), "round trip below which the rate rises"),
-        Knob("t_high_us", "us", 500, _DELAY, 0.1, (20, 1_000), "round trip above which it is cut"),
-        Knob("beta", "", 0.8, (0.01, 1), 0.01, (0.05, 1), "gain of a cut"),
-        Knob("rtt_gain", "", 0.875, (0.001, 1), 0.001, (0.02, 1),
-             "weight of the newest round in the round trip's gradient"),
-        Knob("min_rtt_us", "us", 20, _DELAY, 0.1, (5, 200),
-             "rise of the round trip that counts as a gradient of 1"),
-    ),
-    "hpcc": (
-        _as_in("ai_mbps", 40, "added to the rate in each round"),
-        _FLOOR,
-        _as_in("window", 1),
-        Knob("target_utilization", "", 0.95, (0.01, 2), 0.001, (0.7, 1),
-             "load at which the busiest hop is held"),
-        Knob("max_stage", "", 0, (0, 1_000), 1, None,
-             "additive rounds before the rate is scaled up"),
-        Knob("fast_react", "", 1, (0, 1), 1, None, "1: react to every ACK; 0: once a round"),
-    ),
-}.items()}
-# fmt: on
-
-EVERY_KNOB = {name: k for knobs in LAW_KNOBS.values() for name, k in knobs.items()} | KNOBS
-
-
-def law_named(name: object) -> str:
-    if (law := str(name).strip().lower()) not in LAW_KNOBS:
-        raise unknown("law", str(name), LAW_KNOBS)
-    return law
-
-
-def own_knobs(law: str) -> tuple[Knob, ...]:
-    """Those that the law has, and DCQCN has not."""
-    return tuple(knob for name, knob in LAW_KNOBS[law].items() if name not in KNOBS)

@@ -1,9 +1,11 @@
 """The plug for a rate law: what it is shown, and what it must answer."""
 
+from __future__ import annotations
+
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +14,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from difffabric.control.knobs import Knob
 from difffabric.control.nic import Behaviours
-from difffabric.control.setting import Setting
+
+if TYPE_CHECKING:
+    from difffabric.control.setting import Setting
 
 PerConnection = Float[Array, " connection"]
+Values = dict[str, float]  # where a setting differs from its law's defaults
 _TRACED = "_traced_attributes"
 
 
@@ -57,11 +62,8 @@ class RateLaw(ABC):
     `rate_mbps` and, if it bounds the unacknowledged bytes, a field `window_bytes`.
 
     A `smooth` law is differentiable, and by default runs on a differentiable fabric. `knobs` are
-    its own, beyond DCQCN's: they live in a `Setting`, and are tuned like the others. A law with
-    `telemetry` is shown each hop's load and queue. One with `fresh_rtt` has its round-trip time
-    worked out in every step, and not in every fourth. Both make a step dearer. A law is
-    `independent` if no connection's rate depends on the others' states, so that idle ones may be
-    added to make a scenario one of the usual sizes.
+    its own, beyond DCQCN's: they live in a `Setting`, and are tuned like the others. The other
+    attributes of the class say what it needs of the engine, and what it can do without.
 
     A law is a pytree. Attributes that hold arrays, such as a Flax module, are traced and have a
     gradient. The others are part of the program, so that a law with other values compiles anew.
@@ -69,9 +71,12 @@ class RateLaw(ABC):
 
     smooth: ClassVar[bool] = True
     knobs: ClassVar[tuple[Knob, ...]] = ()
-    telemetry: ClassVar[bool] = False
-    fresh_rtt: ClassVar[bool] = False
-    independent: ClassVar[bool] = False
+    telemetry: ClassVar[bool] = False  # it is shown each hop's load and queue
+    fresh_rtt: ClassVar[bool] = False  # its round trip is worked out every step, not every fourth
+    reads_rtt: ClassVar[bool] = True  # otherwise a gradient need not follow the waits in queues
+    independent: ClassVar[bool] = False  # no connection's rate depends on another's state
+    sleeps: ClassVar[bool] = False  # it is independent, and one long silent step equals many
+    knobs_by_nic: ClassVar[bool] = False  # it takes knobs with a value for each connection
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -79,10 +84,6 @@ class RateLaw(ABC):
 
     def configure(self, setting: Setting, nic: Behaviours) -> Any:
         """What the other methods are given. Work out here whatever a step does not change."""
-        return self.parameters(setting, nic.connectx)
-
-    def parameters(self, setting: Setting, connectx: bool) -> Any:
-        """`configure`, for a law that needs to know no more of the NIC than this."""
         return setting
 
     @abstractmethod
@@ -137,9 +138,22 @@ class RateLaw(ABC):
         return law
 
 
-def stalled_mbps(state: Any) -> PerConnection | float:
-    """A law's state may have this field: a rate that holds, where above 0, in place of its own."""
-    return getattr(state, "stalled_mbps", 0.0)
+class Law(NamedTuple):
+    """A congestion control that a setting can name. Each is one module, listed in `laws.py`."""
+
+    knobs: Mapping[str, Knob]
+    forms: Mapping[str, RateLaw]  # by mode
+    # Published settings, the usual one first, given the hosts' Gb/s and KB that no queue reaches.
+    presets: Callable[[float, float], dict[str, Values]]
+    starts: tuple[Values, ...]  # where a search begins; the numbers are for 100 Gb/s hosts
+    starts_on_nics: tuple[Values, ...] = ()  # likewise, beside today's thresholds
+    header_bytes: float = 0  # that it adds to a packet in HPCC's ns-3 simulator
+    ack_bytes: float = 60  # of an ACK there
+
+
+def usual_thresholds(host_gbps: float) -> Values:
+    """Those of HPCC's run script."""
+    return {"kmin_kb": 4 * host_gbps, "kmax_kb": 16 * host_gbps, "pmax": 0.2}
 
 
 def _has_array(value: Any) -> bool:

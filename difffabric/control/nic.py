@@ -7,14 +7,12 @@ from difffabric.control.knobs import KNOBS
 from difffabric.errors import InputError, unknown
 
 CnpGap = Literal["queue-pair", "port"]
-# In HPCC's ns-3 simulator: the bytes that a law adds to a packet, and the size of a 60 B ACK.
-_LAW_FIELDS = {"dcqcn": (0, 60), "dctcp": (0, 60), "timely": (8, 60), "hpcc": (42, 88)}
 
 
 class Behaviours(NamedTuple):
-    """The ways in which NICs differ. `connectx` has all but the last, and `hpcc-ns3` has none."""
+    """The ways in which NICs differ. A profile is a preset of them."""
 
-    connectx: bool  # it has the knobs that shape a cut: the first alpha and rate, gain and floor
+    shapes_cuts: bool  # it has knobs for the first alpha and rate, and a cut's gain and floor
     lasting_queue_pairs: bool  # a queue pair keeps its route and its rate between messages
     cnps_pass_queues: bool  # CNPs have a priority queue; otherwise they ride on ACKs
     limits_cnps: bool  # the receiver keeps `min_time_between_cnps` between two CNPs
@@ -22,16 +20,14 @@ class Behaviours(NamedTuple):
     byte_counter: bool  # bytes sent raise the rate, as the timer does
     exact_packet_times: bool  # otherwise they are cut to whole nanoseconds, as in ns-3
     alpha_per_cnp: bool  # each CNP raises alpha, and the timer only lowers it (Zhu et al. 2015)
+    stalls_packets: bool  # a packet's time is fixed when the one before leaves, as in ns-3
 
 
 @dataclass(frozen=True)
 class Nic:
-    """A behaviour that is left as None is as a ConnectX has it if `connectx`, and otherwise as
-    in HPCC's ns-3 simulator. `Behaviours` says what each one is.
-    """
+    """By default it behaves as a ConnectX. `Behaviours` says what each behaviour is."""
 
     name: str
-    connectx: bool
     preset: str  # the setting of a scenario that names none
     payload_bytes: float
     header_bytes: float
@@ -45,13 +41,15 @@ class Nic:
     # Whose CNPs the receiver keeps apart. None, for unknown, runs as "queue-pair", and a tuned
     # setting must then gain under "port" too.
     cnp_gap: CnpGap | None = None
-    lasting_queue_pairs: bool | None = None
-    cnps_pass_queues: bool | None = None
-    limits_cnps: bool | None = None
-    cuts_at_once: bool | None = None
-    byte_counter: bool | None = None
-    exact_packet_times: bool | None = None
+    lasting_queue_pairs: bool = True
+    cnps_pass_queues: bool = True
+    limits_cnps: bool = True
+    cuts_at_once: bool = True
+    byte_counter: bool = True
+    exact_packet_times: bool = True
     alpha_per_cnp: bool = False
+    shapes_cuts: bool = True
+    stalls_packets: bool = False
 
     def __post_init__(self) -> None:
         if not (self.payload_bytes >= 1 and 0 < self.efficiency <= 1):
@@ -71,24 +69,9 @@ class Nic:
     def replace(self, **changes: Any) -> Self:
         return replace(self, **changes)
 
-    def under(self, law: str) -> Self:
-        """With the room that a law's timestamp or telemetry takes in packets and ACKs. Sizes that
-        are not the profile's under any law are the user's own, and stand.
-        """
-        profile = PROFILES.get(self.name, self)
-        sizes = {
-            each: (profile.header_bytes + more_bytes, profile.ack_bytes * ack_bytes / 60)
-            for each, (more_bytes, ack_bytes) in _LAW_FIELDS.items()
-        }
-        now = self.header_bytes, self.ack_bytes
-        if self.name not in PROFILES or now not in sizes.values() or now == sizes[law]:
-            return self
-        return self.replace(header_bytes=sizes[law][0], ack_bytes=sizes[law][1])
-
     @property
     def behaviours(self) -> Behaviours:
-        given = (getattr(self, name) for name in Behaviours._fields)
-        return Behaviours(*(bool(self.connectx if each is None else each) for each in given))
+        return Behaviours(*(bool(getattr(self, name)) for name in Behaviours._fields))
 
     @property
     def packet_bytes(self) -> float:
@@ -102,16 +85,18 @@ class Nic:
         return tuple(
             name
             for name, knob in KNOBS.items()
-            if acts.get(name, has.connectx or knob.home != "connectx")
+            if acts.get(name, has.shapes_cuts or knob.home != "connectx")
         )
 
 
 PROFILES = {
-    "hpcc-ns3": Nic("hpcc-ns3", False, "hpcc", payload_bytes=1000, header_bytes=48, ack_bytes=60),
+    "hpcc-ns3": Nic("hpcc-ns3", "hpcc", 1000, header_bytes=48, ack_bytes=60).replace(
+        **{name: name == "stalls_packets" for name in Behaviours._fields}
+    ),
     # RoCEv2 at MTU 4096: 62 B of headers and 20 B of preamble and gap. One 86 B ACK for every
     # 8 packets and a 3 us reaction are assumptions; nothing here was measured on hardware.
     "connectx": Nic(
-        "connectx", True, "connectx", 4096, header_bytes=82, ack_bytes=86 / 8, cnp_delay_us=3.0
+        "connectx", "connectx", 4096, header_bytes=82, ack_bytes=86 / 8, cnp_delay_us=3.0
     ),
 }
 # The NIC of the DCQCN paper (Zhu et al., SIGCOMM 2015), on a 1500 B Ethernet MTU.

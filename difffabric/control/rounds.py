@@ -3,13 +3,17 @@
 A round ends at the first ACK of data that was sent after it began, so queues stretch it.
 """
 
-from typing import Any, NamedTuple, Self
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from difffabric.control.law import Feedback, PerConnection, RateLaw
-from difffabric.control.setting import Setting
+
+if TYPE_CHECKING:
+    from difffabric.control.setting import Setting
 
 _NO_PACKETS = 1e-6
 
@@ -62,7 +66,7 @@ class Round(NamedTuple):
 class AckClocked(RateLaw):
     """A law with no timers. It is given the `Setting` itself, and rests while it sends nothing."""
 
-    fresh_rtt = True
+    fresh_rtt = independent = sleeps = knobs_by_nic = True
 
     def bounded(self, p: Setting, rate_mbps: PerConnection, feedback: Feedback) -> PerConnection:
         return jnp.minimum(jnp.maximum(rate_mbps, p.min_rate_mbps), feedback.line_mbps)

@@ -10,9 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from difffabric.control.knobs import EVERY_KNOB, KNOBS, LAW_KNOBS, THRESHOLDS, Knob, law_named
+from difffabric.control.knobs import KNOBS, THRESHOLDS, Knob
+from difffabric.control.laws import (
+    EVERY_KNOB,
+    LAW_KNOBS,
+    LAW_OF_PRESET,
+    LAW_PRESETS,
+    law_named,
+    preset_values,
+)
 from difffabric.control.nic import Nic
-from difffabric.control.presets import LAW_OF_PRESET, LAW_PRESETS, preset_values
 from difffabric.errors import InputError, unknown
 
 if TYPE_CHECKING:
@@ -148,12 +155,20 @@ class Setting:
 
     def is_valid(self, knobs: Iterable[Knob] = ()) -> jax.Array:
         """Whether it can be run at all. Unlike the checks of `from_dict`, this takes tracers."""
-        valid = [(jnp.asarray(self.g) <= 1).all()]
-        for knob in (*KNOBS.values(), *(each for each in knobs if each.name in self.own)):
-            value, least = jnp.asarray(self[knob.name]), min(knob.limits[0], 0)
-            is_timer = knob.unit == "us" and knob.limits[0] > 0
-            valid.append((jnp.isfinite(value) & (value > 0 if is_timer else value >= least)).all())
-        return jnp.stack(valid).all()
+        knobs = [*KNOBS.values(), *(each for each in knobs if each.name in self.own)]
+        values = [jnp.ravel(jnp.asarray(self[knob.name], float)) for knob in knobs]
+        least = [
+            1e-30 if k.unit == "us" and k.limits[0] > 0 else min(k.limits[0], 0) for k in knobs
+        ]
+        most = [1 if knob.name == "g" else 3e38 for knob in knobs]
+        sizes, every = [*map(len, values)], jnp.concatenate(values)
+        low, high = np.repeat([least, most], sizes, axis=1)
+        return jnp.all((every >= low) & (every <= high))
+
+    def by_nic(self, ports: int) -> Self:
+        """With a value at every port for each knob that NICs hold, so that they may differ."""
+        names = [name for name in (*KNOBS, *self.own) if name not in THRESHOLDS]
+        return self.replace(**{name: self[name] * np.ones(ports, np.float32) for name in names})
 
     def __getitem__(self, name: str) -> Value:
         return getattr(self, name) if name in KNOBS else self.own[name]

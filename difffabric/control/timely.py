@@ -4,18 +4,40 @@ Once a round it looks at one round-trip time. Below `t_low_us` the rate rises, a
 is cut, and between the two it follows the round trip's gradient.
 """
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from difffabric.control.knobs import own_knobs
-from difffabric.control.law import Feedback, PerConnection, RateLaw
+from difffabric.control.knobs import KNOBS, Knob, borrowed
+from difffabric.control.law import Feedback, Law, PerConnection, RateLaw, Values, usual_thresholds
 from difffabric.control.rounds import AckClocked, Round
-from difffabric.control.setting import Setting
+
+if TYPE_CHECKING:
+    from difffabric.control.setting import Setting
 
 _PLAIN_INCREASES = 5  # in a row, before the hyper step
 _SOFTNESS = 0.02  # the smooth form blurs a threshold over this share of its scale
+
+_DELAY = (0.1, 1e6)
+# The defaults are those of HPCC's ns-3 simulator and its run script, for 100 Gb/s hosts.
+# fmt: off
+_KNOBS = (
+    borrowed("ai_mbps", 100, "increase in each of five rounds in a row", search=(20, 5_000)),
+    borrowed("hai_mbps", 500, "increase in each round after those"),
+    borrowed("min_rate_mbps", 1_000),
+    borrowed("window", 0),
+    Knob("t_low_us", "us", 50, _DELAY, 0.1, (5, 200), "round trip below which the rate rises"),
+    Knob("t_high_us", "us", 500, _DELAY, 0.1, (20, 1_000), "round trip above which it is cut"),
+    Knob("beta", "", 0.8, (0.01, 1), 0.01, (0.05, 1), "gain of a cut"),
+    Knob("rtt_gain", "", 0.875, (0.001, 1), 0.001, (0.02, 1),
+         "weight of the newest round in the round trip's gradient"),
+    Knob("min_rtt_us", "us", 20, _DELAY, 0.1, (5, 200),
+         "rise of the round trip that counts as a gradient of 1"),
+)
+# fmt: on
 
 
 class State(NamedTuple):
@@ -29,7 +51,7 @@ class State(NamedTuple):
 
 class Timely(AckClocked):
     smooth = False
-    knobs = own_knobs("timely")
+    knobs = tuple(knob for knob in _KNOBS if knob.name not in KNOBS)
 
     def init(self, p: Setting, line_mbps: PerConnection) -> State:
         zero = jnp.zeros_like(line_mbps)
@@ -76,3 +98,17 @@ class SmoothTimely(Timely):
 
     def positive(self, value: PerConnection) -> PerConnection:
         return jax.nn.sigmoid(value / _SOFTNESS)
+
+
+def _presets(host_gbps: float, never_kb: float) -> dict[str, Values]:
+    usual = usual_thresholds(host_gbps) | {"ai_mbps": host_gbps, "hai_mbps": 5 * host_gbps}
+    return {"timely": usual, "timely-window": usual | {"window": 1}}
+
+
+LAW = Law(
+    knobs={knob.name: knob for knob in _KNOBS},
+    forms={"sampled": Timely(), "smooth": SmoothTimely()},
+    presets=_presets,
+    starts=({"t_low_us": 15, "t_high_us": 100, "beta": 0.3, "ai_mbps": 500, "hai_mbps": 2000},),
+    header_bytes=8,  # a timestamp
+)

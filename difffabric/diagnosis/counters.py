@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from difffabric.engine.model import route
+from difffabric.engine.build import route
 from difffabric.engine.results import Result
 from difffabric.errors import InputError, unknown
 from difffabric.fabric.routing import NO_PORT

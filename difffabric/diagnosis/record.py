@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from difffabric.diagnosis.causes import Cause
-from difffabric.engine.model import route
+from difffabric.engine.build import route
 from difffabric.engine.results import Result
 from difffabric.errors import InputError
 from difffabric.fabric.topology import Kind

@@ -2,23 +2,24 @@
 
 import warnings
 from collections.abc import Callable
-from functools import cache, partial, wraps
-from typing import Any, TypeVar
+from functools import cache, wraps
+from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, Bool
 
 from difffabric.backend import lacks_xla_flags
 
-Tree = TypeVar("Tree")
 _OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {
         # By default XLA hands a sum or a maximum of some thousands of numbers to a library. One
         # such call splits a large fabric's loop into hundreds of kernels, which doubles its time.
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
         "xla_backend_optimization_level": 1,  # higher ones compile longer, and run no faster
+        "xla_cpu_prefer_vector_width": 512,  # where the processor has such vectors
+        # It splits each sum in two, for threads that a step never uses: a tenth of all kernels.
+        "xla_disable_hlo_passes": "tree_reduction_rewriter",
     },
     # Sums by port would otherwise add in any order, and a seed would not give one answer.
     "gpu": {"xla_gpu_exclude_nondeterministic_ops": True},
@@ -57,13 +58,17 @@ def jit(function: Callable[..., Any], static_argnames: tuple[str, ...] = ()) -> 
     return call
 
 
-def only_if(needed: Bool[Array, ""], work: Callable[[], Tree], otherwise: Tree) -> Tree:
-    """A CPU skips the work when it is not needed. An accelerator would wait for the host to
-    decide, so there it is always done.
+def one_by_one(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, which a `vmap` on a CPU calls for one member after another. A batched loop
+    would wait for its slowest member, take every branch, and gather one number at a time.
     """
-    if on_cpu():
-        return jax.lax.cond(needed, work, lambda: otherwise)
-    return jax.tree.map(partial(jnp.where, needed), work(), otherwise)
+    return jax.custom_batching.sequential_vmap(function) if on_cpu() else function
+
+
+def to_device(values: Any) -> Any:
+    """JAX arrays, concrete even while tracing, since they may be kept for later calls."""
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(jax.tree.map(np.asarray, values))
 
 
 def is_traced(*values: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Self
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from difffabric.engine.adjoint import rings
+from difffabric.engine.gradient import rings
 from difffabric.pytree import Pytree, static
 
 ROWS = 64  # of a level

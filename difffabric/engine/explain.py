@@ -4,19 +4,27 @@ from collections.abc import Callable
 
 import numpy as np
 
+from difffabric.engine.types import Outcome
 from difffabric.fabric.routing import capacity_schedule, is_joined
 from difffabric.scenario import Scenario
 
 _NAMED = 8
 
-CROWDED = (
-    "more messages were in flight at once than the run had connections for. Outside `jit` and "
-    "`vmap`, `simulate` makes room by itself; inside, build the model with a larger `pool_scale`"
-)
-INVALID = (
-    "the setting is invalid: a knob is negative or not a number, a timer is 0, g is above 1, "
-    "or the rate law gave a rate that is not a number"
-)
+PLAIN: dict[int, str] = {
+    Outcome.FINISHED: "finished",
+    Outcome.OVERFLOWED: (
+        "more messages were in flight at once than the run had room for. Outside `jit`, `vmap` and "
+        "`grad`, `simulate` makes room by itself; inside, `run` a model built with `pool_scale=4`"
+    ),
+    Outcome.INVALID: (
+        "the setting is invalid: a knob is negative or not a number, a timer is 0, g is above 1, "
+        "or the rate law gave a rate that is not a number"
+    ),
+}
+UNNAMED: dict[int, str] = {  # for a result of `run`, which knows no names
+    Outcome.DEADLOCKED: "PFC deadlock by {:,.0f} us",
+    Outcome.OUT_OF_TIME: "gave up at the time limit, by {:,.0f} us",
+}
 
 
 def deadlock(scenario: Scenario, at_us: float, unfinished: np.ndarray, stuck: np.ndarray) -> str:

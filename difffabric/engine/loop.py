@@ -1,6 +1,7 @@
 """A whole run: a while loop over chunks of steps, until every message has finished."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,23 +9,31 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool
 
 from difffabric.control.law import RateLaw
-from difffabric.control.modes import is_built_in, law_of
+from difffabric.control.laws import law_of
 from difffabric.control.setting import Setting
-from difffabric.engine import compiling
-from difffabric.engine.adjoint import checkpointed
-from difffabric.engine.adjoint.finish import LastBytes
-from difffabric.engine.adjoint.refusal import refuse_gradient
-from difffabric.engine.chunk import run_chunk
-from difffabric.engine.graph import dispatch
-from difffabric.engine.graph.dispatch import Graph, Progress
-from difffabric.engine.model import Model
-from difffabric.engine.network import Paths
-from difffabric.engine.results import Outcome, Result, summarize
-from difffabric.engine.run_state import Run
-from difffabric.engine.series import Series
-from difffabric.engine.skipping.parking import on_ports_in_use, run_while_parking
-from difffabric.engine.stages.messages import Finished
-from difffabric.engine.state import Gradient, init
+from difffabric.engine import compiling, dispatch
+from difffabric.engine.clock import Time
+from difffabric.engine.dispatch import Graph
+from difffabric.engine.gradient import checkpointed, stable
+from difffabric.engine.indexing import is_kept
+from difffabric.engine.initial import init
+from difffabric.engine.results import Result, summarize
+from difffabric.engine.series import recorded
+from difffabric.engine.step import step
+from difffabric.engine.types import (
+    Count,
+    Gradient,
+    LastBytes,
+    Model,
+    Outcome,
+    Progress,
+    Run,
+    Series,
+    State,
+)
+from difffabric.engine.working_set import Wakeup, run_on_working_sets
+
+CHUNK = 32  # steps between two looks at whether the run has ended
 
 
 def run(
@@ -41,7 +50,11 @@ def run(
     Pure, so it composes with `jit`, `vmap` and, on a differentiable fabric, `grad`.
     """
     law = law_of(mode, setting)
-    return _run(model, setting, seed, law, gradient_of(law, exact, differentiable), series)
+    gradient = gradient_of(law, exact, differentiable)
+    if gradient is None and compiling.is_traced(model, setting, seed, law):
+        model, setting, law = checkpointed.refuse_gradient((model, setting, law))
+        return _one_by_one(model, setting, seed, law, series)
+    return _run(model, setting, seed, law, series, gradient=gradient)
 
 
 # `run` can be lowered and traced ahead of time, as any jitted function can.
@@ -63,13 +76,16 @@ def _run(
     setting: Setting,
     seed: ArrayLike,
     law: RateLaw,
-    gradient: Gradient | None,
     series: Series | None,
+    gradient: Gradient | None,
 ) -> Result:
-    if gradient is None:
-        model, setting, law = refuse_gradient((model, setting, law))
     graph, begun = begin(model, setting, seed, law, gradient, series)
-    return end(model, graph, resume(model, graph, begun))
+    return summarize(model, graph, resume(model, graph, begun))
+
+
+@jax.jit
+def _one_by_one(*arguments: Any) -> Result:
+    return compiling.one_by_one(partial(_run, gradient=None))(*arguments)
 
 
 def begin(
@@ -81,51 +97,122 @@ def begin(
     series: Series | None,
 ) -> tuple[Graph, Run]:
     """The clock starts with the first message, so that a later start changes nothing else."""
-    network, schedule = model.network, model.schedule
-    graph = Graph.of(schedule, Paths.of(network, model.routes, model.forwarding))
-    paths = graph.paths.take(schedule.first)
-    state = init(network, paths, setting, seed=seed, mode=law, rows=schedule.rows)
-    state = state.replace(now=graph.first_start, gradient=gradient)
-    progress = Progress.before(schedule)
-    if not schedule.sequenced:
-        state, progress = dispatch.post_ready(network, graph, state, progress, state.now)
+    network, schedule, graph = model.network, model.schedule, Graph.of(model)
+    if gradient and law.knobs_by_nic:  # the backward pass then sums over NICs once, not each step
+        setting = setting.by_nic(network.ports)
+    state = init(
+        network,
+        graph.first_paths,
+        setting,
+        seed=seed,
+        mode=law,
+        differentiable=bool(gradient),
+        rows=schedule.rows,
+    )
+    first_us, residual_us = dispatch.first_start(schedule)
+    state = state.replace(
+        now=Time.of(first_us) + residual_us,
+        part_tick=state.part_tick if schedule.most_feeds else None,
+        senders=state.senders.replace(bounds=schedule.bounds and state.senders.bounds),
+        gradient=gradient,
+    )
+    progress, finish, totals = None, None, jnp.stack(state.totals)
+    if schedule.sequenced:
+        progress = dispatch.begin(schedule, state)
+    else:
+        state, finish = dispatch.post_all(network, schedule, state)
     outcome = jnp.where(setting.is_valid(law.knobs), Outcome.RUNNING, Outcome.INVALID).astype(int)
-    last = LastBytes.none(state.messages.stage.shape) if gradient == "stable" else None
-    return graph, Run(state, Finished.none(state), progress, state.totals, outcome, series, last)
+    last = LastBytes(*[jnp.zeros(state.messages.stage.shape)] * 3) if gradient == "stable" else None
+    return graph, Run(state, progress, finish, totals, totals, outcome, series, last)
 
 
-compiled_begin = jax.jit(begin, static_argnames="gradient")
+compiled_begin = compiling.jit(begin, static_argnames=("gradient",))
 
 
 def state_shapes(model: Model, setting: Setting, law: RateLaw) -> Run:
     """The shapes of what a run carries from step to step."""
-    return compiled_begin.eval_shape(model, setting, 0, law, None, None)[1]
+    return jax.eval_shape(partial(begin, gradient=None, series=None), model, setting, 0, law)[1]
 
 
 def resume(model: Model, graph: Graph, run: Run, until_steps: ArrayLike | None = None) -> Run:
     """Go on to the end; or for a while, so that the host can report progress."""
-    skipping, state = model.skipping, run.state
+    slots, state = model.skipping.working_set, run.state
     running = partial(_running, until_steps=until_steps)
-    # A smooth law, or one of the user's, may tie connections together, so none is parked.
-    if skipping.usual and is_built_in(state.law) and not (state.law.smooth or state.differentiable):
-        return run_while_parking(running, model, graph, run, skipping.usual)
-
-    def run_chunks(model: Model, graph: Graph, run: Run) -> Run:
-        if state.differentiable and until_steps is None:
-            return checkpointed.while_loop(_running, run_chunk, (model, graph), run)
-        return jax.lax.while_loop(running, partial(run_chunk, (model, graph)), run)
-
-    if skipping.in_use:
-        return on_ports_in_use(run_chunks, model, graph, run, skipping.in_use)
-    return run_chunks(model, graph, run)
-
-
-def end(model: Model, graph: Graph, run: Run) -> Result:
-    state = run.state.replace(totals=jax.tree.map(jnp.add, run.totals, run.state.totals))
-    progress = dispatch.by_message(graph.schedule, run.progress)
-    return summarize(model, graph, state, progress, run.outcome, run.series)
+    if state.differentiable and until_steps is None:
+        return checkpointed.while_loop(_running, _chunk, stable.unmoved, (model, graph), run)
+    if slots and state.law.sleeps and not (state.law.smooth or state.differentiable):
+        return run_on_working_sets(running, _chunk, model, graph, run, slots)
+    return jax.lax.while_loop(running, partial(_chunk, (model, graph)), run)
 
 
 def _running(run: Run, until_steps: ArrayLike | None = None) -> Bool[Array, ""]:
     running = run.outcome == Outcome.RUNNING
     return running if until_steps is None else running & (run.state.steps < until_steps)
+
+
+def _chunk(given: tuple[Model, Graph], run: Run, wakeup: Wakeup | None = None) -> Run:
+    """`CHUNK` steps, or fewer if an inactive connection wakes."""
+    (model, graph), last = given, run.state.steps + CHUNK
+    one = partial(_repeatable_step if run.state.differentiable else _step, model, graph, wakeup)
+    if wakeup:
+        wakes = partial(wakeup.is_due, model.network, graph.schedule)
+        run = jax.lax.while_loop(lambda run: (run.state.steps < last) & ~wakes(run), one, run)
+    else:
+        run, _ = jax.lax.scan(lambda run, _: (one(run), None), run, length=CHUNK)
+    # Compensated summation: an hour's totals would not notice a chunk in plain float32.
+    more = jnp.stack(run.state.totals) + run.lost
+    totals = jax.lax.optimization_barrier(run.totals + more)
+    return run.replace(
+        state=run.state.replace(totals=jax.tree.map(jnp.zeros_like, run.state.totals)),
+        totals=totals,
+        lost=jax.lax.stop_gradient(more - (totals - run.totals)),
+        outcome=_outcome(model, run, is_whole=run.state.steps == last),
+    )
+
+
+def _is_over(state: State, progress: Progress | None) -> Bool[Array, ""]:
+    return progress.unfinished == 0 if progress else ~state.busy.any()
+
+
+def _outcome(model: Model, run: Run, is_whole: Bool[Array, ""]) -> Count:
+    state, progress, now_us = run.state, run.progress, run.state.now.total_us
+    # In a deadlock, paused ports hold bytes, and none of them has sent for a whole chunk.
+    holding = state.queues.bytes > 0
+    still = ~(holding & (state.totals.sent_bytes > 1)).any() & (state.delivered.sum() < 1e-3)
+    stuck = (state.ingress.paused & holding).any() & (now_us > model.network.change_us[-1])
+    outcome = jnp.where(now_us >= model.limit_us, Outcome.OUT_OF_TIME, Outcome.RUNNING)
+    for each, holds in {  # the last that holds stands
+        Outcome.DEADLOCKED: stuck & still & is_whole,
+        Outcome.FINISHED: _is_over(state, progress),
+        Outcome.INVALID: jnp.isnan(state.rates.rate_mbps).any(),
+        Outcome.OVERFLOWED: progress.overflowed if progress else False,
+    }.items():
+        outcome = jnp.where(holds, each, outcome)
+    return outcome.astype(int)
+
+
+def _step(model: Model, graph: Graph, wakeup: Wakeup | None, run: Run) -> Run:
+    """The step, after the messages that are due."""
+    network, state, progress, last = model.network, run.state, run.progress, run.last_bytes
+    most_ticks = jnp.maximum((model.limit_us - state.now.total_us) / network.step_us + 1, 1)
+    if not model.skipping.quiet_time:
+        most_ticks = jnp.ones(())
+    if progress:
+        state, progress = dispatch.dispatch(network, graph, state, progress, state.now)
+        awaited = progress.replace(due=progress.due.earlier(wakeup.due)) if wakeup else progress
+        most_ticks = jnp.minimum(
+            most_ticks, dispatch.most_ticks(network, state, awaited, state.now)
+        )
+    after, finished = step(network, state, most_ticks=most_ticks)
+    if last:
+        last, finished = stable.time_last_bytes(state, after, last, finished)
+    return run.replace(
+        state=after,
+        progress=progress and progress.replace(finished=finished),
+        finish=run.finish and dispatch.note_lone_finishes(run.finish, finished, after.now),
+        series=run.series and recorded(run.series, run.state, after, ~_is_over(state, progress)),
+        last_bytes=last,
+    )
+
+
+_repeatable_step = jax.checkpoint(_step, prevent_cse=False, policy=is_kept)

@@ -1,25 +1,22 @@
 """Telling connections what to send. No time passes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from difffabric.engine.network import UNLIMITED, Network, Paths, PerConnection
-from difffabric.engine.stages.messages import Stage
-from difffabric.engine.state import State
-from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS
+from difffabric.engine.indexing import take, where
+from difffabric.engine.initial import control_of, knobs_by_nic
+from difffabric.engine.types import UNLIMITED, Bounds, Connections, Network, Paths, Stage, State
 from difffabric.pytree import Pytree
-
-Chosen = Bool[Array, " connection"]
 
 
 class Orders(NamedTuple):
     """What connections are to do. A start replaces whatever its connection held."""
 
-    start: Chosen
+    start: Connections
     bytes: ArrayLike  # of payload
     wait_us: ArrayLike = 0.0  # from now until the message is posted
     cancel: ArrayLike = False  # send no more, and report no finish
@@ -35,8 +32,7 @@ class Posts(Pytree):
     posted: Bool[Array, "turn connection"]  # true for a connection's first few turns
     bytes: Float[Array, "turn connection"]  # of payload
     wait_us: Float[Array, "turn connection"]  # until it may begin to leave
-    window_bytes: PerConnection
-    fixed_gbps: PerConnection
+    bounds: Bounds | None  # by connection
 
 
 def give(network: Network, state: State, orders: Orders) -> State:
@@ -44,19 +40,20 @@ def give(network: Network, state: State, orders: Orders) -> State:
     start, shape = orders.start, state.messages.stage.shape
     fresh = not network.behaviours.lasting_queue_pairs if orders.fresh is None else orders.fresh
     state = cancel(state, start | orders.cancel)
-    state = open_queue_pairs(state, start & fresh, orders.paths)
+    state = open_queue_pairs(network, state, start & fresh, orders.paths)
     startup_us = state.paths.on_wire(network) * network.startup_us
     posts = Posts(
         posted=start & (jnp.arange(shape[0]) == 0)[:, None],
         bytes=jnp.broadcast_to(jnp.asarray(orders.bytes, float), shape),
         wait_us=jnp.broadcast_to(jnp.maximum(orders.wait_us, 0) + startup_us, shape),
-        window_bytes=jnp.asarray(orders.window_bytes, float),
-        fixed_gbps=jnp.asarray(orders.fixed_gbps, float),
+        bounds=Bounds(
+            jnp.asarray(orders.window_bytes, float), jnp.asarray(orders.fixed_gbps, float)
+        ),
     )
     return post(network, state, posts)
 
 
-def cancel(state: State, chosen: Chosen) -> State:
+def cancel(state: State, chosen: Connections) -> State:
     """Drop these connections' messages. Bytes that have left the NIC go on through the fabric."""
     senders, messages = state.senders, state.messages
     return state.replace(
@@ -71,20 +68,24 @@ def cancel(state: State, chosen: Chosen) -> State:
     )
 
 
-def open_queue_pairs(state: State, chosen: Chosen, paths: Paths | None = None) -> State:
+def open_queue_pairs(
+    network: Network, state: State, chosen: Connections, paths: Paths | None = None
+) -> State:
     """Give these connections a new queue pair at line rate, on new routes if any are given."""
-
-    def renewed(new: Any, old: Any) -> Any:
-        return jax.tree.map(lambda a, b: jnp.where(chosen, a, b), new, old)
-
+    control, senders, history = state.control, state.senders, state.history
     if paths is not None:
         rerouted = chosen & (paths.hops != state.paths.hops).any(axis=0)
         backlog = state.backlog.without(rerouted)
-        state = state.replace(paths=renewed(paths, state.paths), backlog=backlog)
-    rates, history = state.law.init(state.parameters, state.paths.line_mbps), state.history
+        state = state.replace(paths=where(chosen, paths, state.paths), backlog=backlog)
+        if knobs_by_nic(control.setting):
+            control = control_of(network, control.setting, state.law, state.paths.data[0])
+    rates = state.law.init(control.parameters, state.paths.line_mbps)
+    stall = jax.tree.map(lambda each: jnp.where(chosen, 0, each), senders.stall)
     return state.replace(
-        rates=renewed(rates, state.rates),
-        history=history.replace(opened=renewed(history.now + 1, history.opened)),
+        control=control,
+        rates=where(chosen, rates, state.rates),
+        senders=senders.replace(stall=stall),
+        history=history.replace(opened=jnp.where(chosen, history.now + 1, history.opened)),
     )
 
 
@@ -108,17 +109,13 @@ def post(network: Network, state: State, posts: Posts) -> State:
     lead_us = posts.wait_us - (added_bytes - wire_bytes) / paths.bottleneck
     lead_us = jnp.maximum(jax.lax.associative_scan(jnp.maximum, lead_us), before_us)
 
-    filled = messages.by_row(posts.posted)
+    filled = by_row(state, posts.posted)
 
     def stored(new: Array, old: Array) -> Array:
-        return jnp.where(filled, messages.by_row(new), old)
+        return jnp.where(filled, by_row(state, new), old)
 
     resumes = any_posted & (senders.waiting_bytes <= 0)
-    window_bytes = posts.window_bytes * network.packet_bytes / network.payload_bytes
-    window_bytes = jnp.where(window_bytes > 0, window_bytes, UNLIMITED)
-    fixed_rate = posts.fixed_gbps * (
-        BYTES_PER_US_PER_GBPS * network.packet_bytes / network.payload_bytes
-    )
+    bounds = posts.bounds or Bounds(*jnp.zeros(2))
     return state.replace(
         messages=messages.replace(
             stage=jnp.where(
@@ -133,9 +130,25 @@ def post(network: Network, state: State, posts: Posts) -> State:
             posted_bytes=posted_bytes + added_bytes[-1],
             sent_bytes=senders.sent_bytes - origin,
             wait_us=jnp.where(resumes, posts.wait_us[0], senders.wait_us),
-            window_bytes=jnp.where(any_posted, window_bytes, senders.window_bytes),
-            fixed_rate=jnp.where(any_posted, fixed_rate, senders.fixed_rate),
+            bounds=senders.bounds and where(any_posted, bounds, senders.bounds),
         ),
         delivered=jnp.where(resumes & (state.backlog.total_bytes <= 0), 0, state.delivered),
         steady=state.steady & ~resumes,
     )
+
+
+def in_turn(state: State, values: Array) -> Array:
+    """From the order of a connection's rows to the order in which they are next filled."""
+    return _rotated(values, state.messages.next_row)
+
+
+def by_row(state: State, values: Array) -> Array:
+    return _rotated(values, -state.messages.next_row)
+
+
+def _rotated(values: Array, by: Int[Array, " connection"]) -> Array:
+    rows, connections = values.shape
+    if rows == 1:
+        return values
+    row = (jnp.arange(rows)[:, None] + by) % rows
+    return take(values.ravel(), row * connections + jnp.arange(connections))

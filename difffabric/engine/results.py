@@ -1,6 +1,5 @@
 """What a run shows."""
 
-from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -9,14 +8,22 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Bool, Int
 
-from difffabric.engine import explain
-from difffabric.engine.adjoint.inherit import inherited_finish_us, latest
-from difffabric.engine.graph.dispatch import NOT_YET, Graph, Progress
-from difffabric.engine.graph.schedule import PerMessage
-from difffabric.engine.model import Model
-from difffabric.engine.network import PerPort, Scalar
-from difffabric.engine.series import Series
-from difffabric.engine.state import State
+from difffabric.engine import dispatch, explain
+from difffabric.engine.clock import Time
+from difffabric.engine.dispatch import Graph
+from difffabric.engine.gradient.stable import inherited_finish_us, latest
+from difffabric.engine.series import averaged
+from difffabric.engine.types import (
+    NOT_YET,
+    Model,
+    Outcome,
+    PerMessage,
+    PerPort,
+    Run,
+    Scalar,
+    Series,
+    Totals,
+)
 from difffabric.errors import InputError
 from difffabric.pytree import Pytree, static
 from difffabric.scenario import Scenario
@@ -29,15 +36,6 @@ COSTLY_WAIT_US = 200  # a mean wait this long doubles the cost
 PAUSE_WEIGHT = 10  # every host paused for 1% of the time costs 10%
 _STALLED_SHARE = 0.01  # of the run, that a queue pair may idle for want of a row
 _PRECISE_US = 2.0**15  # up to this, float32 holds a time to 2 ns
-
-
-class Outcome(IntEnum):
-    RUNNING = 0
-    FINISHED = 1
-    DEADLOCKED = 2
-    OUT_OF_TIME = 3
-    CROWDED = 4  # more lone messages were in flight than there were connections
-    INVALID = 5
 
 
 class Result(Pytree):
@@ -67,11 +65,14 @@ class Result(Pytree):
     scenario: Scenario | None = static(default=None)
     start_residual_us: PerMessage | float = 0.0  # what `start_us` lost to rounding
     finish_residual_us: PerMessage | float = 0.0
-    needs_room: Bool[Array, ""] | bool = False  # a larger `pool_scale` would change the answer
 
     @property
     def finished(self) -> Bool[Array, ""]:
         return self.outcome == Outcome.FINISHED
+
+    @property
+    def needs_room(self) -> Bool[Array, ""]:
+        return self.outcome == Outcome.OVERFLOWED
 
     @property
     def slowdown(self) -> PerMessage:
@@ -86,13 +87,13 @@ class Result(Pytree):
     @property
     def status(self) -> str:
         """`"finished"`, or why not, with the ports or messages at fault."""
-        scenario, outcome = self._scenario(), int(self.outcome)
-        if outcome == Outcome.FINISHED:
-            return "finished"
-        if outcome == Outcome.CROWDED:
-            return explain.CROWDED
-        if outcome == Outcome.INVALID:
-            return explain.INVALID
+        if np.ndim(self.outcome):
+            raise InputError("a batch has no one status: see `finished`, or take one member")
+        scenario, outcome = self.scenario, int(self.outcome)
+        if outcome in explain.PLAIN:
+            return explain.PLAIN[outcome]
+        if scenario is None:
+            return explain.UNNAMED[outcome].format(float(self.elapsed_us))
         unfinished, stuck = np.isinf(self.finish_us), np.asarray(self.port_stuck)
         describe = explain.deadlock if outcome == Outcome.DEADLOCKED else explain.out_of_time
         at_us = min(float(self.elapsed_us), scenario.limit_us or np.inf)  # a chunk runs past it
@@ -108,13 +109,15 @@ class Result(Pytree):
 
     def precise(self) -> "Result":
         """A long run's times in NumPy's float64. A short or a traced one is left as it is."""
-        if isinstance(self.elapsed_us, jax.core.Tracer) or self.elapsed_us < _PRECISE_US:
+        if isinstance(self.elapsed_us, jax.core.Tracer) or float(self.elapsed_us) < _PRECISE_US:
             return self
         finish_us = np.asarray(self.finish_us, float) + np.asarray(self.finish_residual_us)
         return self.replace(
             start_us=np.asarray(self.start_us, float) + np.asarray(self.start_residual_us),
             finish_us=finish_us,
-            completion_us=finish_us.max() if self.finished else self.completion_us,
+            completion_us=finish_us.max()
+            if np.isfinite(self.completion_us)
+            else self.completion_us,
             start_residual_us=0.0,
             finish_residual_us=0.0,
         )
@@ -184,36 +187,35 @@ def cost_us(completion_us: Any, queue_delay_us: Any, paused_us: Any, hosts: Any)
     return completion_us * (1 + queue_delay_us / COSTLY_WAIT_US) + PAUSE_WEIGHT * paused_us / hosts
 
 
-def summarize(
-    model: Model,
-    graph: Graph,
-    state: State,
-    progress: Progress,
-    outcome: Int[Array, ""],
-    series: Series | None,
-) -> Result:
-    network, paths, totals = model.network, graph.paths, state.totals
-    stabilized, finished = state.gradient == "stable", outcome == Outcome.FINISHED
-    finish_us = progress.finish.total_us
-    if stabilized:
-        finish_us = inherited_finish_us(graph, progress)
-    last_us = latest(finish_us[:-1]) if stabilized else finish_us[:-1].max()
-    elapsed_us = jnp.where(finished, last_us, state.now.total_us)
+def summarize(model: Model, graph: Graph, run: Run) -> Result:
+    network, schedule, state, progress = model.network, model.schedule, run.state, run.progress
+    totals, is_stable = Totals(*run.totals), state.gradient == "stable"
+    start, finish = dispatch.times(network, graph, run)
+    finish_us = finish.total_us
+    if is_stable:
+        finish_us = inherited_finish_us(schedule, start, finish, progress)
+    last_us = latest(finish_us[:-1]) if is_stable else finish_us[:-1].max()
+    outcome = run.outcome
+    elapsed_us = jnp.where(outcome == Outcome.FINISHED, last_us, state.now.total_us)
+    if progress:
+        took_us = elapsed_us - dispatch.first_start(schedule)[0]
+        stalled = progress.chains.stalled_us.max() > _STALLED_SHARE * took_us
+        lacks_rows = stalled & (schedule.rows < schedule.most_rows)
+        outcome = jnp.where(lacks_rows, Outcome.OVERFLOWED, outcome)
+    finished, is_real = outcome == Outcome.FINISHED, jnp.arange(schedule.messages) < schedule.count
 
-    on_wire = paths.on_wire(network)
-    wire_bytes = on_wire * network.wire_bytes(model.schedule.bytes)
-    slowest = network.summed_by_hop(network.speed)[paths.hops].min(axis=0) * network.efficiency
-    ideal_us = wire_bytes / slowest + paths.wires_us(network, wire_bytes)
-    ideal_us += on_wire * network.startup_us
-    stalled = progress.stalled_us.max() > _STALLED_SHARE * (elapsed_us - graph.first_start.total_us)
+    paths = graph.paths if schedule.reopens else graph.paths.take(schedule.connection)
+    on_wire = paths.on_wire(network) & (jnp.arange(len(finish_us)) < schedule.count)
+    wire_bytes = on_wire * network.wire_bytes(schedule.bytes)
+    ideal_us = wire_bytes / paths.slowest + paths.wires_us(network, wire_bytes) + network.startup_us
     in_switch, sent_bytes = ~network.is_nic, totals.data_bytes.sum()
     queue_delay_us = (in_switch * totals.queue_byte_us).sum() / jnp.maximum(sent_bytes, 1)
-    paused_us = totals.paused_us.sum()
-    marks = totals.marked_bytes / network.packet_bytes
+    paused_us, marks = totals.paused_us.sum(), totals.marked_bytes / network.packet_bytes
     cost = cost_us(last_us, queue_delay_us, paused_us, model.hosts)
-    # A start's inherited gradient is its finish's, so that a message's own time keeps its own.
-    start_us = progress.start.total_us + (finish_us - progress.finish.total_us)
-    never_us = jnp.where(jnp.arange(len(start_us)) < model.schedule.count, jnp.inf, 0)  # 0 pads
+
+    def by_message(times: Time, us: PerMessage) -> PerMessage:
+        return jnp.where(is_real, jnp.where(times.block == NOT_YET, jnp.inf, us)[:-1], 0)
+
     return Result(
         outcome=outcome,
         completion_us=jnp.where(finished, last_us, jnp.inf),
@@ -226,17 +228,17 @@ def summarize(
         sent_share=sent_bytes / jnp.maximum(wire_bytes.sum(), 1),
         steps=state.steps,
         windowed=(state.control.window > 0).any(),
-        start_us=jnp.where(progress.start.block == NOT_YET, never_us, start_us)[:-1],
-        finish_us=jnp.where(progress.finish.block == NOT_YET, never_us, finish_us)[:-1],
-        ideal_us=ideal_us[:-1],
+        # A start's inherited gradient is its finish's, so that a message's own time keeps its own.
+        start_us=by_message(start, start.total_us + (finish_us - finish.total_us)),
+        finish_us=by_message(finish, finish_us),
+        ideal_us=(on_wire * ideal_us)[:-1],
         port_peak_kb=state.peak_bytes[:-1] / 1000,
         port_mean_kb=totals.queue_byte_us[:-1] / jnp.maximum(elapsed_us, 1e-3) / 1000,
         port_marks=marks[:-1],
         port_paused_us=totals.paused_us[:-1],
         port_sent_bytes=totals.sent_bytes[:-1],
         port_stuck=(state.ingress.paused & (state.queues.bytes > 0))[:-1],
-        series=series and series.averaged(model),
-        start_residual_us=progress.start.residual_us[:-1],
-        finish_residual_us=progress.finish.residual_us[:-1],
-        needs_room=(outcome == Outcome.CROWDED) | (stalled & model.schedule.may_deepen),
+        series=run.series and averaged(run.series, model, elapsed_us),
+        start_residual_us=start.residual_us[:-1],
+        finish_residual_us=finish.residual_us[:-1],
     )

@@ -1,66 +1,81 @@
-"""Time series of a run, in a bounded number of rows."""
+"""Recording: time series of a run, in a bounded number of rows.
 
-from typing import NamedTuple
+A run's length is not known in advance, so whenever it outgrows the rows, they are joined in pairs.
+"""
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array
 
-from difffabric.engine.model import Model
-from difffabric.engine.network import MBPS_PER_BYTE_PER_US, Scalar
-from difffabric.engine.state import State
+from difffabric.engine.indexing import only_if
+from difffabric.engine.types import MBPS_PER_BYTE_PER_US, Model, Scalar, Series, State
 
 _MOST_ROWS, _MOST_CELLS = 2000, 2**23
+_FIRST_ROW = 1 / 8  # of a tick
 
 
-class Series(NamedTuple):
-    """Means over the row's stretch of time, which ends at `time_us`."""
+def blank(model: Model) -> Series:
+    ports, connections = model.network.ports - 1, model.schedule.connections
+    rows = max(min(_MOST_ROWS, _MOST_CELLS // (ports + connections)), 50)
+    time_us = np.arange(1, rows + 1) * (float(model.network.step_us) * _FIRST_ROW)
+    per_port, rates = np.zeros((rows, ports), np.float32), np.zeros((rows, connections), np.float32)
+    columns = time_us, per_port, per_port, per_port, rates, np.zeros(rows)
+    return Series(*jax.device_put([each.astype(jnp.result_type(float)) for each in columns]))
 
-    time_us: Float[Array, " row"]
-    queue_kb: Float[Array, "row port"]
-    paused: Float[Array, "row port"]  # the share of the time
-    gbps: Float[Array, "row port"]
-    rate_gbps: Float[Array, "row connection"]  # what the rate law allows; 0 while it is idle
-    covered_us: Float[Array, " row"]  # by the steps that ended in the row
 
-    @classmethod
-    def blank(cls, model: Model, span_us: Scalar) -> "Series":
-        ports, connections = model.network.ports - 1, len(model.schedule.first)
-        rows = max(min(_MOST_ROWS, _MOST_CELLS // (ports + connections)), 50)
-        time_us = jnp.arange(1, rows + 1) * span_us / rows
-        per_port = jnp.zeros((rows, ports))
-        rates = jnp.zeros((rows, connections))
-        return cls(time_us, per_port, per_port, per_port, rates, jnp.zeros(rows))
+def reaching(series: Series, until_us: Scalar) -> Series:
+    """With rows that are long enough to reach this time."""
+    until_us, rows = jax.lax.stop_gradient(until_us), len(series.time_us)
 
-    def add(self, before: State, after: State) -> "Series":
-        dt = after.now - before.now
-        row = jnp.ceil(after.now.total_us / self.time_us[0]).astype(int) - 1
-        grown = jax.tree.map(lambda a, b: (a - b)[:-1], after.totals, before.totals)
-        sums = (
-            grown.queue_byte_us / 1000,
-            grown.paused_us,
-            grown.sent_bytes * MBPS_PER_BYTE_PER_US / 1000,
-            before.rates.rate_mbps / 1000 * (after.senders.rate > 0) * dt,
-            dt,
+    def joined() -> Series:
+        doublings = jnp.ceil(jnp.log2(until_us / series.time_us[-1])).clip(1, 31).astype(int)
+        row = jnp.arange(rows) >> doublings
+        sums = (jnp.zeros_like(each).at[row].add(each) for each in series[1:])
+        return Series(jnp.ldexp(series.time_us, doublings), *sums)
+
+    return only_if(until_us > series.time_us[-1], joined, series)
+
+
+def recorded(series: Series, before: State, after: State, goes_on: Array) -> Series:
+    """With one more step, unless the run is over."""
+    series = reaching(series, goes_on * after.now.total_us)
+    dt = after.now - before.now
+    row = jnp.ceil(after.now.total_us / series.time_us[0]).astype(int) - 1
+    row = jnp.where(goes_on, row, len(series.time_us))
+    grown = jax.tree.map(lambda a, b: (a - b)[:-1], after.totals, before.totals)
+    sums = (
+        grown.queue_byte_us / 1000,
+        grown.paused_us,
+        grown.sent_bytes * MBPS_PER_BYTE_PER_US / 1000,
+        before.rates.rate_mbps / 1000 * (after.senders.rate > 0) * dt,
+        dt,
+    )
+    slots, every = after.working_set, (row, slice(None))
+    port, connection = (
+        ((row, slots.ports[:-1]), (row, slots.connections)) if slots else (every, every)
+    )
+    added = (
+        rows.at[cells].add(more, mode="drop")
+        for rows, cells, more in zip(
+            series[1:], (port, port, port, connection, row), sums, strict=True
         )
-        slots, every = after.working_set, (row, slice(None))
-        port, connection = (
-            ((row, slots.ports[:-1]), (row, slots.connections)) if slots else (every, every)
-        )
-        added = (
-            rows.at[cells].add(more, mode="drop")
-            for rows, cells, more in zip(
-                self[1:], (port, port, port, connection, row), sums, strict=True
-            )
-        )
-        return Series(self.time_us, *added)
+    )
+    return Series(series.time_us, *added)
 
-    def averaged(self, model: Model) -> "Series":
-        """Sums become means. A row in which no step ended lies within the next row's step."""
-        rows = len(self.time_us)
-        source = jnp.where(self.covered_us > 0, jnp.arange(rows), rows - 1)
-        source = jax.lax.cummin(source, reverse=True)
-        covered_us = jnp.maximum(self.covered_us, 1e-9)[source, None]
-        queue_kb, paused, gbps, rate_gbps = (sums[source] / covered_us for sums in self[1:-1])
-        rate_gbps = rate_gbps[:, model.schedule.first.argsort()]
-        return Series(self.time_us, queue_kb, paused, gbps, rate_gbps, self.covered_us)
+
+def averaged(series: Series, model: Model, elapsed_us: Scalar) -> Series:
+    """Sums become means. A row in which no step ended lies within the next row's step."""
+    series, rows = reaching(series, elapsed_us), len(series.time_us)
+    source = jnp.where(series.covered_us > 0, jnp.arange(rows), rows - 1)
+    source = jax.lax.cummin(source, reverse=True)
+    covered_us = jnp.maximum(series.covered_us, 1e-9)[source, None]
+    queue_kb, paused, gbps, rate_gbps = (sums[source] / covered_us for sums in series[1:-1])
+    rate_gbps = rate_gbps[:, model.schedule.first.argsort()]
+    return Series(series.time_us, queue_kb, paused, gbps, rate_gbps, series.covered_us)
+
+
+def until(series: Series, elapsed_us: float) -> Series:
+    """Without the rows after the run's end, in NumPy."""
+    rows = np.asarray(series.time_us).searchsorted(elapsed_us) + 1
+    return jax.tree.map(lambda each: np.asarray(each)[:rows], series)

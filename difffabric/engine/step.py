@@ -7,20 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from difffabric.engine.network import Network, PerPort, Scalar
+from difffabric.engine import quiet
+from difffabric.engine.gradient import stable
+from difffabric.engine.indexing import Tree, computed_once, kept
+from difffabric.engine.multipath import follow_routes
 from difffabric.engine.orders import Orders, give
-from difffabric.engine.routing.detours import follow_routes
-from difffabric.engine.skipping.quiet import is_calm, is_steady, step_ticks
-from difffabric.engine.stages.acks import update_acks
-from difffabric.engine.stages.budget import port_budgets
-from difffabric.engine.stages.marking import delay_feedback, mark
-from difffabric.engine.stages.messages import Finished, end_messages
-from difffabric.engine.stages.nic import Sent, share_nic
+from difffabric.engine.stages.feedback import delay_feedback, mark, update_acks
+from difffabric.engine.stages.messages import end_messages
+from difffabric.engine.stages.nic import port_budgets, share_nic, stall_packets
 from difffabric.engine.stages.pfc import pause
-from difffabric.engine.stages.queues import Departures, move_queues
+from difffabric.engine.stages.queues import move_queues
 from difffabric.engine.stages.react import react
-from difffabric.engine.stages.telemetry import stamp
-from difffabric.engine.state import State, Totals
+from difffabric.engine.types import Finished, Network, PartTick, Scalar, State, Totals
 
 
 def step(
@@ -32,31 +30,35 @@ def step(
     """
     state = state if orders is None else give(network, state, orders)
     before = state = follow_routes(network, state)
-    ticks = step_ticks(network, state, most_ticks)
+    ticks = kept(computed_once(quiet.step_ticks(network, state, most_ticks)))
     dt = ticks * network.step_us
 
     state = update_acks(network, state)
-    budget = port_budgets(network, state, dt)
-    state, sent = share_nic(network, state, budget)
-    state, moved = move_queues(network, state, budget, sent)
+    budget = computed_once(port_budgets(network, state, dt))
+    state, sent = _handed_on(share_nic(network, state, budget))
+    state, moved = _handed_on(move_queues(network, state, budget, sent))
     state, finished = end_messages(network, state, budget, sent, moved)
-    state, paused_share = pause(network, state, budget, sent, moved)
-    state, marking = mark(state, sent, moved)
-    state = stamp(network, state, budget, moved)
-    state, feedback = delay_feedback(network, state)
-    state = react(network, state, sent, feedback, dt)
+    state, paused_share = _handed_on(pause(network, state, budget, sent, moved))
+    state, marking = _handed_on(mark(network, state, budget, sent, moved))
+    state, echo = _handed_on(delay_feedback(network, state))
+    state = react(network, stable.faded(state, dt), sent, echo, dt)
+    state = stall_packets(network, state, dt)
 
-    state = _add_up(state, sent, moved, paused_share * dt, marking, dt)
-    whole_ticks = jnp.floor(state.fraction + ticks % 1) + jnp.floor(ticks)
-    return state.replace(
-        now=state.now + dt,
-        tick=state.tick + whole_ticks.astype(int),
-        fraction=(state.fraction + ticks % 1) % 1,
-        last_tick=state.tick,
-        steps=state.steps + 1,
-        calm_us=jnp.where(is_calm(network, moved, marking + paused_share), state.calm_us + dt, 0),
-        steady=~sent.ran_dry & is_steady(before, state),
-    ), finished
+    more = Totals(
+        queue_byte_us=moved.mean_queue * dt,
+        paused_us=paused_share * dt,
+        sent_bytes=moved.port_bytes,
+        marked_bytes=marking * moved.port_bytes,
+        data_bytes=sent.port_bytes,
+    )
+    is_calm = quiet.is_calm(network, moved, marking + paused_share)
+    state = state.replace(
+        totals=jax.tree.map(jnp.add, state.totals, more),
+        peak_bytes=jnp.maximum(state.peak_bytes, moved.queue_after),
+        calm_us=jnp.where(is_calm, state.calm_us + dt, 0),
+        steady=~sent.ran_dry & quiet.is_steady(before, state),
+    )
+    return stable.detached(_later(state, ticks, dt)), finished
 
 
 def advance(
@@ -72,17 +74,19 @@ def advance(
     )
 
 
-def _add_up(
-    state: State, sent: Sent, moved: Departures, paused_us: PerPort, marking: PerPort, dt: Scalar
-) -> State:
-    more = Totals(
-        queue_byte_us=moved.mean_queue * dt,
-        paused_us=paused_us,
-        sent_bytes=moved.port_bytes,
-        marked_bytes=marking * moved.port_bytes,
-        data_bytes=sent.bytes,
-    )
+def _handed_on(answer: tuple[State, Tree]) -> tuple[State, Tree]:
+    return answer[0], computed_once(answer[1])
+
+
+def _later(state: State, ticks: Scalar, dt: Scalar) -> State:
+    whole, part_tick = jnp.floor(ticks), state.part_tick
+    if part_tick:
+        fraction = part_tick.fraction + (ticks - whole)
+        whole += jnp.floor(fraction)
+        part_tick = PartTick(fraction - jnp.floor(fraction), is_new=whole > 0)
     return state.replace(
-        totals=jax.tree.map(jnp.add, state.totals, more),
-        peak_bytes=jnp.maximum(state.peak_bytes, moved.queue_after),
+        now=state.now + dt,
+        tick=state.tick + whole.astype(int),
+        part_tick=part_tick,
+        steps=state.steps + 1,
     )

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tomli_w
 
-from difffabric.control.knobs import EVERY_KNOB, LAW_KNOBS, law_named
-from difffabric.control.presets import LAW_OF_PRESET
+from difffabric.control.laws import EVERY_KNOB, LAW_KNOBS, LAW_OF_PRESET, law_named
 from difffabric.control.setting import Setting
 from difffabric.errors import InputError, at, unknown, warn
 from difffabric.fabric.buffers import set_aside_bytes

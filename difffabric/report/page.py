@@ -2,9 +2,8 @@
 
 import warnings
 from base64 import b64encode
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -78,12 +77,6 @@ def run_page(diagnosis: Diagnosis) -> str:
     )
 
 
-def compile_recorded_runs(scenarios: Sequence[Scenario]) -> None:
-    """What `tuning_page` will need, by runs that end at once."""
-    for scenario in scenarios:
-        simulate(scenario.replace(limit_us=1e-3), record=True, pad=True)
-
-
 def sensitivity_page(found: Sensitivity) -> str:
     """The report of `sensitivity --out`."""
     rows = found.table.head(_MOST_ROWS).drop(columns="index")
@@ -118,13 +111,15 @@ def _runs(before: Result, seed: int, setting: Setting | None) -> _Runs:
     scenario = before._scenario()
     phases = (scenario.replace(traffic=traffic) for _, traffic in scenario.phases)
     recorded = partial(simulate, seed=seed, record=True, pad=True)
-    shown = next((each for each in phases if _is_congested(recorded(each))), scenario)
+    today = cache(recorded)
+    shown = next((each for each in phases if _is_congested(today(each))), scenario)
     kinds = dict.fromkeys(each.kind for each in shown.traffic.collectives)
     phase = "" if shown is scenario else ", ".join(kinds) or "point-to-point messages"
     settings = {"before": None, "after": setting} if setting else {"": None}
-    results = {name: recorded(shown, each) for name, each in settings.items()}
-    today = next(iter(results.values())) if shown is scenario else recorded(scenario)
-    return _Runs(scenario, phase, results, diagnose(today))
+    results = {
+        name: recorded(shown, each) if each else today(shown) for name, each in settings.items()
+    }
+    return _Runs(scenario, phase, results, diagnose(today(scenario)))
 
 
 def _is_congested(result: Result) -> bool:

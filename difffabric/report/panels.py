@@ -8,7 +8,7 @@ from matplotlib.ticker import LogFormatter, MaxNLocator
 from numpy.typing import ArrayLike
 
 from difffabric.engine.results import Result
-from difffabric.engine.series import Series
+from difffabric.engine.types import Series
 from difffabric.report.canvas import AFTER, BEFORE, label, shortened
 
 Runs = Mapping[str, Result]  # by name in the legend; a lone run's name is empty

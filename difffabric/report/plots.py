@@ -15,7 +15,7 @@ from difffabric.control.knobs import THRESHOLDS
 from difffabric.control.law import Feedback
 from difffabric.control.nic import Nic
 from difffabric.control.setting import Setting
-from difffabric.engine.model import route
+from difffabric.engine.build import route
 from difffabric.engine.results import Result
 from difffabric.errors import InputError
 from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from difffabric.control.knobs import EVERY_KNOB
+from difffabric.control.laws import EVERY_KNOB
 from difffabric.control.setting import Setting
 from difffabric.diagnosis.findings import Diagnosis, delays_text
 from difffabric.engine.results import Result

@@ -12,11 +12,11 @@ import jax
 import numpy as np
 import pandas as pd
 
-from difffabric.control.knobs import EVERY_KNOB, KNOBS, LAW_KNOBS, THRESHOLDS, Knob
+from difffabric.control.knobs import KNOBS, THRESHOLDS, Knob
 from difffabric.control.law import RateLaw
-from difffabric.control.modes import law_of
+from difffabric.control.laws import EVERY_KNOB, LAW_KNOBS, law_of
 from difffabric.control.setting import Setting
-from difffabric.engine.model import build
+from difffabric.engine.build import build
 from difffabric.errors import InputError, warn
 from difffabric.scenario import Scenario, check_scenario
 from difffabric.simulation import Given, setting_of
@@ -37,7 +37,7 @@ class Plan:
     """Each point is a base setting with some numbers changed. It runs once for each seed."""
 
     scenario: Scenario
-    law: RateLaw
+    mode: str | RateLaw
     bases: dict[Any, Setting | str]  # presets stay names, since some depend on the buffer
     points: pd.DataFrame
     seeds: np.ndarray
@@ -46,7 +46,7 @@ class Plan:
     def of(
         cls,
         scenario: Scenario,
-        law: RateLaw,
+        mode: str | RateLaw,
         settings: Settings,
         seeds: int | Iterable[int],
         grid: Grid,
@@ -55,6 +55,7 @@ class Plan:
         draw_seed: int,
     ) -> Self:
         check_scenario(scenario)
+        law = law_of(mode)
         bases, seed_list = _bases(scenario, law, settings), _seeds(seeds)
         settled = {name: setting_of(scenario, base) for name, base in bases.items()}
         axes = _shared_knobs(settled.values()) | {k.name: k for k in law.knobs} | FABRIC_NUMBERS
@@ -65,7 +66,7 @@ class Plan:
         check_size(len(bases) * len(on_grid) * len(drawn) * len(seed_list))
         points = pd.DataFrame({"setting": list(bases)}).merge(on_grid, how="cross")
         points = points.merge(drawn, how="cross")
-        plan = cls(scenario, law, bases, _ordered_thresholds(points, settled), seed_list)
+        plan = cls(scenario, mode, bases, _ordered_thresholds(points, settled), seed_list)
         plan._check(settled.values())
         return plan
 
@@ -81,7 +82,7 @@ class Plan:
         points, seeds = np.divmod(rows, len(self.seeds))
         used, numbers = np.unique(points), self.numbers
         values = self.points.iloc[used].to_dict("index")
-        own = {knob.name: np.asarray(knob.default, float) for knob in self.law.knobs}
+        own = {knob.name: np.asarray(knob.default, float) for knob in law_of(self.mode).knobs}
 
         @cache
         def variant(*each: float) -> Scenario:
@@ -116,7 +117,7 @@ class Plan:
     def fingerprint(self) -> str:
         """The same for two plans only if their runs give the same rows."""
         settings = [setting_of(self.scenario, base).to_dict() for base in self.bases.values()]
-        about = (version("difffabric"), self.law, list(self.bases), settings, list(self.points))
+        about = (version("difffabric"), self.mode, list(self.bases), settings, list(self.points))
         digest = hashlib.sha256(repr((*about, self.scenario.nic)).encode())
         hashed = pd.util.hash_pandas_object(self.points).to_numpy()
         for leaf in (hashed, self.seeds, *jax.tree.leaves(build(self.scenario))):
@@ -126,7 +127,7 @@ class Plan:
     def _check(self, settings: Iterable[Setting]) -> None:
         """Meet a bad number now, not hours into the sweep."""
         for setting in settings:
-            law_of(self.law, setting)
+            law_of(self.mode, setting)
         groupings = {(each.by, each.groups): each for each in settings}.values()
         ends = self.points[self.numbers].drop_duplicates()
         extremes = {*ends.idxmin(), *ends.idxmax()} if self.numbers else {0}

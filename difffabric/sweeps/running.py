@@ -4,26 +4,23 @@ import io
 import time
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
 
 from difffabric import batch
-from difffabric.batch.grouping import run_in_groups
 from difffabric.batch.processes import all_have, by_first, first_says
 from difffabric.control.law import RateLaw
-from difffabric.control.modes import law_of
-from difffabric.control.setting import Setting
+from difffabric.control.laws import law_of
 from difffabric.diagnosis.jobs import jobs_of, times_us
-from difffabric.engine import loop
-from difffabric.engine.model import Model, build, per_port
+from difffabric.engine.build import build, per_port
 from difffabric.engine.results import SCALARS, Result
+from difffabric.engine.types import Outcome
 from difffabric.errors import InputError
 from difffabric.files import PathLike
 from difffabric.scenario import Scenario
-from difffabric.simulation import Report, under_law
+from difffabric.simulation import Report, model_of, under_law
 from difffabric.sweeps.axes import Grid, Ranges
 from difffabric.sweeps.file import SweepFile
 from difffabric.sweeps.plan import Plan, Run, Settings
@@ -59,8 +56,7 @@ def sweep(
     """
     if results and out is not None:
         raise InputError("a file holds no whole results: leave out `results` or `out`")
-    law = law_of(mode)
-    plan = Plan.of(scenario, law, settings, seeds, grid or {}, sample or {}, draws, draw_seed)
+    plan = Plan.of(scenario, mode, settings, seeds, grid or {}, sample or {}, draws, draw_seed)
     if jax.process_count() > 1 and not all_have(plan.fingerprint().encode()):
         raise InputError("the processes were given different sweeps; give each the same input")
     file = None if out is None else SweepFile(out, plan.fingerprint(), force)
@@ -104,47 +100,36 @@ def _chunks(plan: Plan, rows: np.ndarray, short: bool) -> Iterator[np.ndarray]:
 def _rows(plan: Plan, rows: np.ndarray, whole: bool, count: Report) -> pd.DataFrame:
     """The figures of some of the plan's runs."""
     runs = [run._replace(scenario=under_law(run.scenario, run.setting)) for run in plan.runs(rows)]
-    done = set[int]()
+    results: dict[int, Result] = {}
 
-    def together(jobs: list[int], models: list[Model]) -> tuple[Result, Any]:
-        settings = batch.stack([per_port(runs[i].scenario, runs[i].setting) for i in jobs])
-        own, shared = (batch.stack(models), None) if plan.numbers else (None, models[0])
-        members, new = (settings, np.array([runs[i].seed for i in jobs]), own), {*jobs} - done
+    def run_under(law: str) -> None:
+        own = {place: run for place, run in enumerate(runs) if run.setting.law == law}
+        jobs = [
+            batch.Run(model_of(run.scenario), per_port(run.scenario, run.setting), run.seed)
+            for run in own.values()
+        ]
+        form, done = law_of(plan.mode, jobs[0].setting), len(results)
+        found = batch.run_many(jobs, form, lambda share: count(done + share * len(own)), None)
+        results.update(zip(own, found, strict=True))
 
-        def report(share: float) -> None:
-            count(len(done) + share * len(new))
-
-        stacked = batch.spread(_run, members, shared, plan.law, progress=report)
-        done.update(jobs)
-        return stacked, stacked.needs_room
-
-    batches = run_in_groups(
-        together,
-        lambda job, scale: build(runs[job].scenario, pool_scale=scale, skip="idle"),
-        [(run.setting.by == "fabric", run.setting.law, *sorted(run.setting.own)) for run in runs],
-    )
-    tables = [
-        _figures(stacked, [runs[i] for i in jobs], whole).set_axis(rows[jobs])[fits]
-        for jobs, stacked, fits in batches
-    ]
-    return pd.concat(tables).sort_index()
+    for law in dict.fromkeys(run.setting.law for run in runs):
+        run_under(law)
+    return _figures([results[place] for place in range(len(runs))], runs, whole).set_axis(rows)
 
 
-def _run(member: tuple[Setting, Any, Any], shared: Model | None, law: RateLaw) -> Result:
-    setting, seed, own = member
-    return loop.run(shared or own, setting, seed, law)
+def _figures(results: list[Result], runs: list[Run], whole: bool) -> pd.DataFrame:
+    def named(place: int) -> Result:
+        return results[place].replace(scenario=runs[place].scenario).precise()
 
+    def column(name: str) -> np.ndarray:
+        return np.array([getattr(result, name) for result in results])
 
-def _figures(stacked: Result, runs: list[Run], whole: bool) -> pd.DataFrame:
-    def result(i: int) -> Result:
-        return batch.take(stacked, i).replace(scenario=runs[i].scenario).precise()
-
-    table = pd.DataFrame({name: getattr(stacked, name) for name in SCALARS}, dtype=float)
+    table = pd.DataFrame({name: column(name) for name in SCALARS}, dtype=float)
     if len(jobs := jobs_of(runs[0].scenario.traffic)) > 1 or len(jobs[0].iterations):
         names = [f"job:{job.name}" for job in jobs]
-        table[names] = times_us(jobs, stacked.start_us, stacked.finish_us)
-    table["finished"] = finished = np.asarray(stacked.finished)
-    table["status"] = ["finished" if ok else result(i).status for i, ok in enumerate(finished)]
+        table[names] = times_us(jobs, column("start_us"), column("finish_us"))
+    table["finished"] = finished = column("outcome") == Outcome.FINISHED
+    table["status"] = ["finished" if ok else named(i).status for i, ok in enumerate(finished)]
     if whole:
-        table["result"] = table.index.map(result)
+        table["result"] = table.index.map(named)
     return table

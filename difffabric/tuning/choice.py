@@ -17,6 +17,7 @@ from difffabric.tuning.space import put_back
 _MARGIN = 1.0  # standard errors by which a choice must pass each check, so that it passes again
 _CASE_S, _MOST_DRAWS = 0.08, 4  # for each case of each finalist
 _FINALISTS = {"start": 1, "descent": 3}  # and 2 of any other stage
+_ON_WHOLE_JOBS = 3  # of the finalists
 _NOISE = 0.003  # a gain this near the wanted one counts as reaching it
 _MOST_GIVEN_UP = 0.02  # of the guards' mean time under the winner, for the sake of fewer knobs
 
@@ -29,20 +30,32 @@ class Choice(NamedTuple):
 
 
 def choose(problem: Problem, search: Search, share: float | None) -> Choice:
-    """The best finalist on new draws, with the fewest knobs that give `share` of its gain."""
+    """The best finalist on new draws, with the fewest knobs that give `share` of its gain.
+
+    A job's whole iterations are slow to run, so only the best few on its phases meet those.
+    """
     search.report(1, "choosing")
     finalists = _finalists(search)
-    draws = survey(problem, _CASE_S, 1, _MOST_DRAWS, search.random)
-    scores = evaluate(problem, [each.setting for each in finalists], draws)
-    ranking = np.lexsort([scores.loss(_MARGIN), ~scores.passes()])
-    winner = finalists[ranking[0]]
+    draws = survey(search.problem, _CASE_S, 1, _MOST_DRAWS, search.random)
+    scores = evaluate(search.problem, [each.setting for each in finalists], draws)
+    ranking = _ranking(scores)
     leaders = {finalists[place].stage: finalists[place].setting for place in ranking[::-1]}
+    if problem is not search.problem:
+        finalists = [finalists[place] for place in ranking[:_ON_WHOLE_JOBS]]
+        draws = survey(problem, _CASE_S, 1, _MOST_DRAWS, search.random)
+        scores = evaluate(problem, [each.setting for each in finalists], draws)
+        ranking = _ranking(scores)
+    winner = finalists[ranking[0]]
     if share is None:
         return Choice(winner.setting, winner, leaders, pd.DataFrame())
     shorter, by_size = _shortened(search, winner.setting, share)
     again = scores.of(ranking[:1]).joined(evaluate(problem, shorter, draws))
     enough = np.flatnonzero(_is_enough(again, share, _MARGIN)[1:])
     return Choice(shorter[enough[0]] if len(enough) else winner.setting, winner, leaders, by_size)
+
+
+def _ranking(scores: Scores) -> np.ndarray:
+    return np.lexsort([scores.loss(_MARGIN), ~scores.passes()])
 
 
 def _finalists(search: Search) -> list[Candidate]:

@@ -7,7 +7,8 @@ from functools import lru_cache, partial
 import numpy as np
 
 from difffabric.control.nic import Nic
-from difffabric.engine.model import Model, build
+from difffabric.engine.build import on_host
+from difffabric.engine.types import Model
 from difffabric.errors import InputError
 from difffabric.fabric.buffers import set_aside_bytes
 from difffabric.scenario import Scenario
@@ -61,9 +62,11 @@ class Condition:
         """The scenario with this condition's NIC and fan-in, which change a run's program."""
         if self.fan_in > 1:
             scenario = scenario.replace(traffic=_split(scenario.traffic, int(self.fan_in)))
-        if not self.nic or Nic.named(self.nic).connectx == scenario.nic.connectx:
+        if not self.nic:
             return scenario
-        return scenario.replace(nic=scenario.nic.replace(connectx=not scenario.nic.connectx))
+        return scenario.replace(
+            nic=scenario.nic.replace(**Nic.named(self.nic).behaviours._asdict())
+        )
 
     def routed(self, scenario: Scenario, seed: int) -> Scenario:
         """With this seed's ECMP hash, if the condition draws one."""
@@ -73,7 +76,7 @@ class Condition:
     def model(self, scenario: Scenario, seed: int) -> Model:
         """The scenario's arrays under this condition, but for NIC and fan-in. No shape changes."""
         fabric, random = scenario.fabric, np.random.default_rng(seed)
-        model = build(self.routed(scenario, seed), skip="idle")
+        model = _on_host(self.routed(scenario, seed))
         network, schedule = model.network, model.schedule
 
         links = fabric.uplinks if len(fabric.uplinks) else np.arange(len(fabric.ends))
@@ -84,11 +87,13 @@ class Condition:
         late_us = np.append(
             random.uniform(0, self.jitter_us, fabric.nodes)[scenario.traffic.src], 0
         )
+        nic = scenario.nic
+        per_port = self.cnp_gap_per_port or nic.cnp_gap == "port"
         return model._replace(
             network=network.replace(
                 capacity_share=share,
                 cnp_delay_us=np.maximum(network.cnp_delay_us, self.cnp_delay_us),
-                cnp_gap_per_port=np.maximum(network.cnp_gap_per_port, self.cnp_gap_per_port),
+                cnp_gap_per_port=np.asarray(per_port, float) if nic.limits_cnps else None,
                 buffer_bytes=np.asarray(network.buffer_bytes) - (1 - self.buffer) * shared_bytes,
             ),
             schedule=replace(schedule, start_us=np.asarray(schedule.start_us) + late_us),
@@ -96,7 +101,10 @@ class Condition:
         )
 
 
-@lru_cache(maxsize=2)  # the conditions of a round then share one `build`
+_on_host = lru_cache(maxsize=4)(on_host)
+
+
+@lru_cache(maxsize=4)  # the conditions of a round then share one model
 def _rehashed(scenario: Scenario, ecmp_seed: int) -> Scenario:
     return scenario.replace(ecmp_seed=ecmp_seed)
 

@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from difffabric.control.knobs import THRESHOLDS
 from difffabric.control.setting import Setting
-from difffabric.engine.model import per_port
+from difffabric.engine.build import per_port
 from difffabric.scenario import Scenario
 from difffabric.tuning.evaluation import Draw, gradients
 from difffabric.tuning.problem import Problem

@@ -9,13 +9,13 @@ import numpy as np
 from jaxtyping import Float
 
 from difffabric import batch
-from difffabric.control.knobs import KNOBS
 from difffabric.control.law import RateLaw
 from difffabric.control.setting import Setting
 from difffabric.diagnosis.jobs import times_us
-from difffabric.engine.model import Model, per_port
+from difffabric.engine.build import per_port
+from difffabric.engine.padding import fitted, with_bytes
 from difffabric.engine.results import Result
-from difffabric.engine.stacking import resized, trimmed
+from difffabric.engine.types import Model
 from difffabric.errors import InputError
 from difffabric.scenario import Scenario
 from difffabric.tuning.conditions import Condition
@@ -41,7 +41,7 @@ class Draw(NamedTuple):
         the same answer on any machine with the same kind of device.
         """
         cells = [
-            len(m.schedule.first) * m.routes.data.shape[1] + m.network.ports for m in self.models
+            m.schedule.connections * m.routes.data.shape[1] + m.network.ports for m in self.models
         ]
         return np.array([each.steps for each in self.today]) * (_STEP_S + _CELL_S * np.array(cells))
 
@@ -57,19 +57,13 @@ def _instances(problem: Problem, cases: Sequence[int], random: np.random.Generat
     by_round = random.integers(2**30, size=len(cases)).tolist()
     seeds = [by_round[cases[:place].count(case)] for place, case in enumerate(cases)]
 
-    sizes = {part.scenario: part.size for case in problem.cases for part in case.parts}
-
-    @cache  # the guards of a round share their routes
-    def built(condition: Condition, scenario: Scenario, seed: int) -> Model:
-        return resized(condition.model(scenario, seed), sizes[scenario])
+    built = cache(Condition.model)  # the guards of a round share their routes
 
     def model_of(case: Case, part: Part, seed: int) -> Model:
         model = built(case.condition, part.scenario, seed)
-        if case.guard_bytes is None:
-            return model
-        own = np.zeros_like(model.schedule.bytes)
-        own[: len(case.guard_bytes)] = case.guard_bytes
-        return model._replace(schedule=model.schedule.replace(bytes=own))
+        return fit(
+            problem, case, model if part.sizes is None else with_bytes(model, part.sizes), part
+        )
 
     return [
         Draw(place, seed, tuple(model_of(case, part, seed) for part in case.parts), ())
@@ -78,17 +72,22 @@ def _instances(problem: Problem, cases: Sequence[int], random: np.random.Generat
     ]
 
 
+def fit(problem: Problem, case: Case, model: Model, part: Part) -> Model:
+    """In the part's size. A user's own objective is shown every port, where it was."""
+    return fitted(model, part.size) if case.is_guard or not problem.objective.customs else model
+
+
 def survey(
     problem: Problem, seconds: float, least: int, most: int, random: np.random.Generator
 ) -> list[Draw]:
     """New draws of every case: as many as run in about this time, but from `least` to `most`.
 
-    The cases as given get twice that, since their figures are the ones that a user reads.
+    The cases as given get twice the time, since their figures are the ones that a user reads.
     """
     first = draw(problem, range(len(problem.cases)), random)
     shares = [2 if each.case in problem.given else 1 for each in first]
     counts = [
-        int(np.clip(share * seconds / each.seconds.sum(), share * least, share * most))
+        int(np.clip(share * seconds / each.seconds.sum(), least * (share + 2) // 3, share * most))
         for each, share in zip(first, shares, strict=True)
     ]
     more = [case for n in range(1, max(counts)) for case, count in enumerate(counts) if n < count]
@@ -104,12 +103,12 @@ def run_all(
     problem: Problem, settings: Sequence[Setting | None], draws: Sequence[Draw]
 ) -> list[list[tuple[Result, ...]]]:
     """By setting, draw and part. None stands for each scenario's own setting."""
-    runs = []
+    runs, models = [], [_cut_off(problem, each) for each in draws]
     for setting in settings:
         forms = [for_engine(problem, scenario, setting) for scenario in problem.scenarios]
-        for each in draws:
+        for each, own in zip(draws, models, strict=True):
             form = forms[problem.cases[each.case].owner]
-            runs += [batch.Run(model, form, each.seed) for model in _cut_off(problem, each)]
+            runs += [batch.Run(model, form, each.seed) for model in own]
     results = iter(batch.run_many(runs, problem.law))
     return [[tuple(next(results) for _ in each.models) for each in draws] for _ in settings]
 
@@ -137,13 +136,14 @@ def gradients(
         loss = WeightedLoss(() if case.is_guard else problem.objective.customs)
         count = len(problem.objective.weights) - len(problem.objective.customs) + len(loss.customs)
         part = heaviest_part(case, each)
-        model = resized(_cut_off(problem, each)[part], case.parts[part].gradient_size)
+        model, size = _cut_off(problem, each)[part], case.parts[part].gradient_size
+        model = fitted(model, size) if size else model
         form = per_port(problem.scenarios[case.owner], setting)
         by_loss.setdefault(loss, {})[place] = batch.Run(model, form, each.seed, weights[:count])
     found: dict[int, Setting] = {}
     for loss, runs in by_loss.items():
         slopes = batch.gradients(loss, [*runs.values()], differentiable_form(problem.law))
-        found |= zip(runs, slopes, strict=True)
+        found |= zip(runs, (each.by["setting"] for each in slopes), strict=True)
     return [found[place] for place in range(len(wanted))]
 
 
@@ -162,14 +162,12 @@ def whole_run(problem: Problem, setting: Setting | None, draw: Draw) -> Result:
     """A draw of a scenario as given, as `simulate` would return it."""
     case = problem.cases[draw.case]
     scenario = problem.scenarios[case.owner]
-    model = case.condition.model(scenario, draw.seed)
+    model = fitted(case.condition.model(scenario, draw.seed), like=draw.models[0])
     form = for_engine(problem, scenario, setting)
-    (result,) = batch.run_many(
-        [batch.Run(resized(model, case.parts[0].size), form, draw.seed)], problem.law
-    )
+    (result,) = batch.run_many([batch.Run(model, form, draw.seed)], problem.law)
     ran = case.condition.routed(scenario, draw.seed)
     ran = ran if setting is None else ran.replace(setting=setting)
-    return trimmed(result, model).replace(scenario=ran).precise()
+    return result.replace(scenario=ran).precise()
 
 
 def heaviest_part(case: Case, draw: Draw) -> int:
@@ -198,8 +196,7 @@ def for_engine(problem: Problem, scenario: Scenario, setting: Setting | None) ->
     defaults = {knob.name: np.asarray(float(knob.default)) for knob in problem.law.knobs}
     own = {name: setting.own.get(name, default) for name, default in defaults.items()}
     setting = per_port(scenario, replace(setting, own=own), spelled_out=True)
-    by_nic = KNOBS if problem.has_knobs_by_nic else ()
-    return replace(setting, **{k: setting[k] * np.ones_like(setting.pmax) for k in by_nic})
+    return setting.by_nic(len(setting.pmax)) if problem.has_knobs_by_nic else setting
 
 
 def _cut_off(problem: Problem, draw: Draw) -> Sequence[Model]:

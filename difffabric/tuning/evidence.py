@@ -7,9 +7,8 @@ import pandas as pd
 
 from difffabric import batch
 from difffabric.control.setting import Setting
-from difffabric.engine.stacking import resized
 from difffabric.tuning.descent import gradient_shares
-from difffabric.tuning.evaluation import Draw, evaluate, for_engine
+from difffabric.tuning.evaluation import Draw, evaluate, fit, for_engine
 from difffabric.tuning.objectives import FIGURES
 from difffabric.tuning.problem import Problem
 from difffabric.tuning.search import distinct
@@ -73,13 +72,13 @@ def what_if(problem: Problem, answer: Setting, draws: Sequence[Draw]) -> pd.Data
             scenario = case.condition.routed(part.scenario, each.seed)
             mended = {what: mend(scenario) for what, mend in WHAT_IF.items()}
             models = {"as it is": model}
-            models |= {what: resized(m, part.size) for what, m in mended.items() if m is not None}
+            models |= {
+                what: fit(problem, case, m, part) for what, m in mended.items() if m is not None
+            }
             runs = [batch.Run(each_model, form, each.seed) for each_model in models.values()]
             results = batch.run_many(runs, problem.law)
             row = {what: float(r.completion_us) for what, r in zip(models, results, strict=True)}
-            row["bandwidth bound"] = bound_us(
-                scenario, results[0].ideal_us[: len(scenario.traffic)]
-            )
+            row["bandwidth bound"] = bound_us(scenario, results[0].ideal_us)
             rows.append(part.weight * pd.Series(row))
         by_part = pd.DataFrame(rows)
         total_us = by_part.apply(lambda own: own.fillna(own["as it is"]), axis=1).sum()

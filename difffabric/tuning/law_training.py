@@ -1,6 +1,7 @@
 """`train_law`: a rate law's arrays, trained through the fabric."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,12 +12,11 @@ import pandas as pd
 
 from difffabric import batch
 from difffabric.control.law import RateLaw
-from difffabric.engine import loop
-from difffabric.engine.model import per_port
-from difffabric.engine.stacking import stack
+from difffabric.engine.build import build, per_port
+from difffabric.engine.padding import padded
 from difffabric.errors import InputError
 from difffabric.scenario import Scenario
-from difffabric.tuning.objectives import Custom, Objective, ObjectiveSpec, losses, measure
+from difffabric.tuning.objectives import Objective, ObjectiveSpec, WeightedLoss
 
 _PATIENCE = 3  # a run is cut off at this many times its time under the law that was given
 
@@ -52,38 +52,41 @@ def train_law(
         raise InputError("training takes thresholds for the whole fabric, not by group")
     law = jax.tree.map(np.asarray, law)  # a weak type would turn strong, and compile again
     wanted, random, count = Objective.of(objective), np.random.default_rng(seed), len(scenarios)
-    settings = batch.stack([per_port(each, each.setting) for each in scenarios])
-    jobs = batch.Run(
-        stack(scenarios), settings, np.arange(count), np.tile(wanted.weights, (count, 1))
-    )  # type: ignore[arg-type]
-    (before, elapsed_us), _ = batch.spread(_gradient, jobs, law, customs=wanted.customs)
-    jobs = jobs._replace(model=jobs.model._replace(limit_us=_PATIENCE * elapsed_us))
+    slopes_of = partial(batch.gradients, WeightedLoss(wanted.customs), by=("law",))
+    models = padded([*map(build, scenarios)])
+    runs = [
+        batch.Run(model, per_port(each, each.setting), place, wanted.weights)
+        for place, (model, each) in enumerate(zip(models, scenarios, strict=True))
+    ]
+    before = slopes_of(runs, law)
+    runs = [
+        run._replace(model=run.model._replace(limit_us=_PATIENCE * first.elapsed_us))
+        for run, first in zip(runs, before, strict=True)
+    ]
     optimizer = optimizer or optax.adam(optax.cosine_decay_schedule(0.01, steps, 0.05))
 
     @jax.jit
-    def update(law: RateLaw, state: Any, gradients: RateLaw) -> tuple[Any, Any]:
-        mean = jax.tree.map(lambda each: each.mean(axis=0), gradients)
+    def update(law: RateLaw, state: Any, gradients: list[RateLaw]) -> tuple[Any, Any]:
+        mean = jax.tree.map(lambda *each: sum(each) / len(each), *map(_of_norm_1, gradients))
         changes, state = optimizer.update(mean, state, law)
         return optax.apply_updates(law, changes), state
 
     state, losses = optimizer.init(law), []
     for step in range(steps):
         chosen = random.choice(count, batch_size, replace=batch_size > count)
-        some = batch.take(jobs, chosen)._replace(seed=random.integers(2**31, size=batch_size))
-        (loss, _), gradients = batch.spread(_gradient, some, law, customs=wanted.customs)
-        law, state = update(law, state, gradients)
-        losses.append(float((loss - before[chosen]).mean()))
+        seeds = random.integers(2**31, size=batch_size).tolist()
+        found = slopes_of(
+            [runs[n]._replace(seed=s) for n, s in zip(chosen, seeds, strict=True)], law
+        )
+        law, state = update(law, state, [each.by["law"] for each in found])
+        losses.append(
+            np.mean([each.loss - before[n].loss for each, n in zip(found, chosen, strict=True)])
+        )
         if progress:
             progress((step + 1) / steps)
     return TrainedLaw(law, pd.Series(losses, name="loss").rename_axis("step"))
 
 
-def _gradient(job: batch.Run, law: RateLaw, customs: tuple[Custom, ...]) -> tuple[Any, RateLaw]:
-    def loss(law: RateLaw) -> tuple[Any, Any]:
-        result = loop.run(job.model, job.setting, job.seed, law, differentiable=True)
-        figures = measure(job.model, result, customs)
-        return (job.weights * losses(figures, customs)).sum(), result.elapsed_us
-
-    values, gradient = jax.value_and_grad(loss, has_aux=True)(law)
+def _of_norm_1(gradient: RateLaw) -> RateLaw:
     scale = 1 / (optax.tree.norm(gradient) + 1e-12)
-    return values, jax.tree.map(lambda each: jnp.nan_to_num(each * scale), gradient)
+    return jax.tree.map(lambda each: jnp.nan_to_num(each * scale), gradient)

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from difffabric.diagnosis.jobs import Job, jobs_of
-from difffabric.engine.model import Model
 from difffabric.engine.results import Result, cost_us
+from difffabric.engine.types import Model
 from difffabric.errors import InputError, unknown
 from difffabric.scenario import Scenario
 
@@ -50,7 +50,10 @@ def measure(model: Model, result: Result, customs: tuple[Custom, ...] = ()) -> A
     They are finite in any run, and slope towards finishing.
     """
     xp, result = result.finish_us.__array_namespace__(), extrapolated(model, result)
-    payload_bytes, on_wire = xp.asarray(model.schedule.bytes)[:-1], result.ideal_us > 1e-3
+    payload_bytes, on_wire = (
+        xp.asarray(model.schedule.bytes)[: len(result.finish_us)],
+        result.ideal_us > 1e-3,
+    )
     took_us = on_wire * (result.finish_us - result.start_us)
     slowdown = xp.maximum(result.slowdown, 1e-3)
     count, speed = xp.maximum(on_wire.sum(), 1), on_wire / slowdown

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from scipy.special import logit
 
 from difffabric.control.law import RateLaw
-from difffabric.control.modes import law_of
+from difffabric.control.laws import law_of
 from difffabric.control.setting import By, Setting
 from difffabric.errors import InputError
 from difffabric.scenario import Scenario, check_scenario

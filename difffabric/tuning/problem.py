@@ -3,19 +3,19 @@
 A case is one kind of run: a scenario under a condition, or a guard on a scenario's fabric.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 from jaxtyping import Float
 
 from difffabric.control.law import RateLaw
-from difffabric.control.modes import is_built_in, is_independent, law_of
+from difffabric.control.laws import law_of
 from difffabric.diagnosis.jobs import Job, jobs_of
-from difffabric.engine.model import Model, build
-from difffabric.engine.stacking import is_small, shared_size
+from difffabric.engine.padding import cells, shared_size, with_bytes
+from difffabric.engine.types import Model
 from difffabric.errors import InputError, unknown
 from difffabric.scenario import MAX_TIME_US, Scenario
 from difffabric.traffic.compose import repeat
@@ -27,6 +27,9 @@ RESOLUTION = 0.002  # a figure this near its limit keeps it: the model resolves 
 JOB_TOLERANCE = 0.02  # a job that is slower by less counts as no slower: its seeds differ by more
 
 STEADY, FIRST, ITERATION, TRANSFER = "steady iteration", "first iteration", "iteration", "transfer"
+_MOST_WASTE = 2.5  # a run is padded to at most this many times its cells, to share a program
+_FEW_CELLS = 250  # up to this many, a run takes too little time for that to matter
+Key = TypeVar("Key")
 _ANY_PATHS = Condition(other_paths=True, jitter_us=10)
 
 
@@ -35,8 +38,10 @@ class Part(NamedTuple):
 
     scenario: Scenario
     weight: float = 1.0
+    sizes: Float[np.ndarray, " message"] | None = None  # of a guard; those of 0 are left out
     size: Model | None = None  # to which it is padded, so that it shares a program
-    gradient_size: Model | None = None  # a gradient compiles slowly, so more parts share that
+    gradient_size: Model | None = None  # a gradient compiles slowly, so all parts share that
+    is_whole_job: bool = False  # that has phases, and so is run only a few times
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +51,10 @@ class Case:
     condition: Condition
     parts: tuple[Part, ...]
     jobs: tuple[tuple[str, Job], ...] = ()  # that are timed, each with what its time is of
-    guard_bytes: Float[np.ndarray, " message"] | None = None
 
     @property
     def is_guard(self) -> bool:
-        return self.guard_bytes is not None
+        return self.parts[0].sizes is not None
 
 
 class Check(NamedTuple):
@@ -141,7 +145,7 @@ class Problem:
     @property
     def has_knobs_by_nic(self) -> bool:
         """Whether NICs may differ in their knobs, as they do in a half-done rollout."""
-        return is_built_in(self.law) and self.scenarios[0].setting.law == "dcqcn"
+        return self.law.knobs_by_nic
 
     @property
     def guards(self) -> list[Check]:
@@ -220,31 +224,45 @@ class Problem:
         return weights / weights.sum()
 
     def _with_shared_sizes(self) -> Self:
-        """Small runs are padded, unless a user's own code would see the padding."""
-        if not is_independent(self.law):
+        """Runs are padded so that they share programs, unless a user's own code would see that."""
+        if not self.law.independent:
             return self
-        padded = [case for case in self.cases if case.is_guard or not self.objective.customs]
-        is_guard = {part.scenario: case.is_guard for case in padded for part in case.parts}
-        models = {scenario: build(scenario, skip="idle") for scenario in is_guard}
-        sizes = _shared_sizes(models, lambda each: (each.nic.behaviours, is_guard[each]))
-        gradient_sizes = _shared_sizes(sizes, lambda each: each.nic.behaviours)
+        models = {
+            (case, place): model if part.sizes is None else with_bytes(model, part.sizes)
+            for case in self.cases
+            for place, part in enumerate(case.parts)
+            if case.is_guard or not self.objective.customs
+            if not part.is_whole_job
+            for model in [case.condition.model(part.scenario, 0)]
+            if not model.forwarding
+        }
+        sizes = _shared_sizes(models, _MOST_WASTE)
+        gradient_sizes = _shared_sizes(sizes, np.inf)
 
-        def sized(part: Part) -> Part:
-            return Part(*part[:2], sizes.get(part.scenario), gradient_sizes.get(part.scenario))
+        def sized(case: Case) -> Case:
+            parts = (
+                part._replace(size=sizes.get(key), gradient_size=gradient_sizes.get(key))
+                for place, part in enumerate(case.parts)
+                for key in [(case, place)]
+            )
+            return replace(case, parts=tuple(parts))
 
-        cases = (replace(case, parts=(*map(sized, case.parts),)) for case in self.cases)
-        return replace(self, cases=tuple(cases))
+        return replace(self, cases=tuple(map(sized, self.cases)))
 
 
-def _shared_sizes(
-    models: Mapping[Scenario, Model], kind: Callable[[Scenario], Hashable]
-) -> dict[Scenario, Model]:
-    """For each small model, the size that holds all those of its kind."""
-    small = [each for each, model in models.items() if is_small(model)]
-    sizes: dict[Scenario, Model] = {}
-    for own in {*map(kind, small)}:
-        alike = [each for each in small if kind(each) == own]
-        sizes |= dict.fromkeys(alike, shared_size([models[each] for each in alike]))
+def _shared_sizes(models: Mapping[Key, Model], most_waste: float) -> dict[Key, Model]:
+    """For each model, a size that it shares with those that have up to so many times its cells."""
+    left, sizes = sorted(models, key=lambda key: -cells(models[key])), dict[Key, Model]()
+    while left:
+        largest = models[left[0]]
+        alike = [
+            key
+            for key in left
+            if models[key].network.behaviours == largest.network.behaviours
+            and most_waste * max(cells(models[key]), _FEW_CELLS) >= cells(largest)
+        ]
+        sizes |= dict.fromkeys(alike, shared_size([models[key] for key in alike]))
+        left = [key for key in left if key not in sizes]
     return sizes
 
 
@@ -259,6 +277,7 @@ def _as_given(scenario: Scenario, owner: int, condition: Condition) -> Case:
         limit_us = scenario.limit_us and min(2 * scenario.limit_us, MAX_TIME_US)
         twice = scenario.replace(traffic=repeat(scenario.traffic, 2), limit_us=limit_us)
         part, later = Part(twice, weight=0.5), len(scenario.traffic)
+    part = part._replace(is_whole_job=bool(scenario.phases))
     timed: list[tuple[str, Job]] = []
     for job in jobs:
         last_pass = Job(job.name, job.messages + later, job.iterations + later)
@@ -282,9 +301,8 @@ def _phases(scenario: Scenario, condition: Condition) -> tuple[Part, ...]:
 def _guard_cases(scenario: Scenario, owner: int) -> list[Case]:
     if (guards := guards_of(scenario)) is None:
         return []
-    parts = (Part(guards.scenario),)
     return [
-        Case(name, owner, _ANY_PATHS, parts, guard_bytes=sizes)
+        Case(name, owner, _ANY_PATHS, (Part(guards.scenario, sizes=sizes),))
         for name, sizes in guards.bytes.items()
     ]
 

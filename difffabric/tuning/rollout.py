@@ -4,7 +4,6 @@ NICs and switches hold their knobs by port, so a half-done rollout is one more s
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -47,9 +46,9 @@ def stages(problem: Problem, answer: Setting, draws: Sequence[Draw]) -> pd.DataF
 
 def half_done(old: Setting, new: Setting, nics: Ports, switches: Ports) -> Setting:
     """With the new values at these ports. Both settings are as the engine takes them."""
-    changed = dict.fromkeys(_NIC_KNOBS, nics) | dict.fromkeys(THRESHOLDS, switches)
-    return replace(
-        old, **{k: np.where(np.append(at, False), new[k], old[k]) for k, at in changed.items()}
+    changed = dict.fromkeys((*_NIC_KNOBS, *old.own), nics) | dict.fromkeys(THRESHOLDS, switches)
+    return old.replace(
+        **{k: np.where(np.append(at, False), new[k], old[k]) for k, at in changed.items()}
     )
 
 
@@ -75,13 +74,13 @@ def _rows(problem: Problem, answer: Setting, draws: Sequence[Draw]) -> Iterator[
     old, new = (for_engine(problem, scenario, each) for each in (None, answer))
     whole = tuple(
         float(not all(np.allclose(old[name], new[name]) for name in names))
-        for names in (_NIC_KNOBS, THRESHOLDS)
+        for names in ((*_NIC_KNOBS, *old.own), THRESHOLDS)
     )
 
     def options(share: float, ports: Ports, figure: str) -> dict[str, Ports]:
         if share != 0.5:
             return {"": np.full(fabric.ports, bool(share))}
-        load = sum(getattr(run, figure)[: fabric.ports] for each in draws for run in each.today)
+        load = sum(getattr(run, figure) for each in draws for run in each.today)
         return halves(fabric, ports, np.asarray(load))
 
     settings = {

@@ -2,34 +2,31 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from difffabric import batch
 from difffabric.control.knobs import THRESHOLDS
 from difffabric.control.law import RateLaw
-from difffabric.control.modes import law_of
-from difffabric.control.setting import Setting
-from difffabric.engine import loop
-from difffabric.engine.model import Model, build, per_port
+from difffabric.control.laws import law_of
+from difffabric.engine.build import build, per_port
+from difffabric.engine.types import Outcome
 from difffabric.errors import InputError
 from difffabric.fabric.topology import Kind
 from difffabric.scenario import Scenario, check_scenario
 from difffabric.simulation import Given, setting_of, under_law
 from difffabric.tuning.evaluation import differentiable_form
-from difffabric.tuning.objectives import Custom, Objective, ObjectiveSpec, losses, measure
+from difffabric.tuning.objectives import Objective, ObjectiveSpec, WeightedLoss
 from difffabric.tuning.space import regroup
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 CHANGE = 0.1  # by which a sampled check moves a value, up and down
+_NUMBERS = {"link": ("rated", "speed"), "buffer": ("buffer_bytes",)}  # of the network, by kind
 _FLAGS = ("window", "clamp_target", "rpg_gd")
 
 
@@ -58,17 +55,6 @@ class Sensitivity:
         return self.table.head(20).to_string(float_format="{:.3g}".format, index=False)
 
 
-class _Point(NamedTuple):
-    """What the changes are changes of."""
-
-    model: Model
-    setting: Setting  # with thresholds for every port
-    weights: np.ndarray  # of the figures
-
-
-Changes = dict[str, Float[Array, " item"]]  # logarithms of factors, by kind
-
-
 def sensitivity(
     scenario: Scenario,
     setting: Given | None = None,
@@ -90,32 +76,36 @@ def sensitivity(
     setting = setting_of(scenario, setting, law_of(mode).knobs)
     law, scenario = law_of(mode, setting), under_law(scenario, setting).replace(setting=setting)
     wanted = Objective.of(objective, scenarios=[scenario])
-    table, point = _items(scenario, law), _point(scenario, law, wanted)
-    none: Changes = {kind: jnp.zeros(_size(point, kind)) for kind in table["kind"].unique()}
+    table, run, loss = (
+        _items(scenario, law),
+        _run(scenario, law, wanted),
+        WeightedLoss(wanted.customs),
+    )
 
-    gradient, finished = _gradient(none, point, differentiable_form(law), wanted.customs)
-    if not finished:
+    by = ("setting", *(name for names in _NUMBERS.values() for name in names))
+    (gradient,) = batch.gradients(loss, [run], differentiable_form(law), by)
+    if gradient.outcome != Outcome.FINISHED:
         raise InputError("the run does not finish, so it has no gradient: `simulate` says why")
-    gradient = jax.device_get(gradient)
+    found = {kind: _elasticities(run, gradient.by, kind) for kind in table["kind"].unique()}
     items = zip(table["kind"], table["index"], strict=True)
-    table["elasticity"] = [float(gradient[kind][index]) for kind, index in items]
+    table["elasticity"] = [float(found[kind][index]) for kind, index in items]
     table = table.sort_values("elasticity", key=lambda each: -each.abs(), kind="stable")
     table = table.reset_index(drop=True).assign(sampled=np.nan, sampled_error=np.nan)
 
     checked = table.index[:confirm].union(table.index[table["kind"] == "link"][:confirm])
     if len(checked):
-        rows = table.loc[checked]
-        slopes = _sampled_slopes(rows, none, point, law, wanted.customs, seeds, progress)
+        slopes = _sampled_slopes(table.loc[checked], run, law, loss, seeds, progress)
         table.loc[checked, "sampled"] = slopes.mean(axis=1)
         table.loc[checked, "sampled_error"] = slopes.std(axis=1, ddof=1) / np.sqrt(seeds)
     return Sensitivity(scenario, wanted.label, table)
 
 
-def _point(scenario: Scenario, law: RateLaw, objective: Objective) -> _Point:
+def _run(scenario: Scenario, law: RateLaw, objective: Objective) -> batch.Run:
+    """With the law's own knobs, and thresholds for every port."""
     defaults = {knob.name: np.asarray(float(knob.default)) for knob in law.knobs}
     setting = replace(scenario.setting, own=defaults | scenario.setting.own)
     by_port = regroup(setting, [scenario], "port") if scenario.fabric.marks.any() else setting
-    return _Point(build(scenario), per_port(scenario, by_port), objective.weights)
+    return batch.Run(build(scenario), per_port(scenario, by_port), 0, objective.weights)
 
 
 def _items(scenario: Scenario, law: RateLaw) -> pd.DataFrame:
@@ -137,64 +127,42 @@ def _items(scenario: Scenario, law: RateLaw) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["kind", "name", "index", "value"])
 
 
-def _size(point: _Point, kind: str) -> int:
-    network = point.model.network
-    if kind == "link":
-        return network.ports // 2
-    return len(network.set_aside_bytes) if kind == "buffer" else np.size(point.setting[kind])
+def _elasticities(run: batch.Run, slopes: dict[str, Any], kind: str) -> Float[np.ndarray, " item"]:
+    if kind not in _NUMBERS:
+        return np.atleast_1d(run.setting[kind] * slopes["setting"][kind])
+    each = np.sum([getattr(run.model.network, k) * slopes[k] for k in _NUMBERS[kind]], axis=0)
+    return each[:-1].reshape(-1, 2).sum(axis=1) if kind == "link" else each
 
 
-def _log_objective(
-    changes: Changes, seed: Any, point: _Point, law: RateLaw, customs: tuple[Custom, ...]
-) -> tuple[Array, Array]:
-    """With every value times e to its change. Also: whether the run finished."""
-    factors, network = jax.tree.map(jnp.exp, changes), point.model.network
-    by_port = jnp.append(jnp.repeat(factors.pop("link"), 2), 1)
-    more_bytes = (factors.pop("buffer", 1) - 1) * network.buffer_bytes
-    model = point.model._replace(
-        network=network.replace(
-            rated=network.rated * by_port,
-            speed=network.speed * by_port,
-            set_aside_bytes=network.set_aside_bytes - more_bytes,
-        )
-    )
-    knobs = {
-        name: point.setting[name] * factor.reshape(np.shape(point.setting[name]))
-        for name, factor in factors.items()
-    }
-    result = loop.run(model, point.setting.replace(**knobs), seed, law)
-    return point.weights @ losses(measure(model, result, customs), customs), result.finished
+def _changed(run: batch.Run, kind: str, index: int, factor: float) -> batch.Run:
+    """With one item's value times the factor."""
 
+    def scaled(values: Any) -> np.ndarray:
+        item = np.arange(np.size(values)).reshape(np.shape(values)) // (2 if kind == "link" else 1)
+        return np.asarray(values) * np.where(item == index, factor, 1)
 
-@partial(jax.jit, static_argnames="customs")
-def _gradient(
-    none: Changes, point: _Point, law: RateLaw, customs: tuple[Custom, ...]
-) -> tuple[Changes, Array]:
-    return jax.grad(_log_objective, has_aux=True)(none, 0, point, law, customs)
-
-
-def _sampled(
-    member: tuple[Changes, Any], point: _Point, law: RateLaw, customs: tuple[Custom, ...]
-) -> Array:
-    return _log_objective(*member, point, law, customs)[0]
+    if kind not in _NUMBERS:
+        return run._replace(setting=run.setting.replace(**{kind: scaled(run.setting[kind])}))
+    network = run.model.network
+    network = network.replace(**{name: scaled(getattr(network, name)) for name in _NUMBERS[kind]})
+    return run._replace(model=run.model._replace(network=network))
 
 
 def _sampled_slopes(
     rows: pd.DataFrame,
-    none: Changes,
-    point: _Point,
+    run: batch.Run,
     law: RateLaw,
-    customs: tuple[Custom, ...],
+    loss: WeightedLoss,
     seeds: int,
     progress: Callable[[float], None] | None,
 ) -> Float[np.ndarray, "row seed"]:
-    members = [
-        (none | {kind: np.where(np.arange(len(none[kind])) == index, change, 0)}, seed)
+    runs = [
+        changed._replace(seed=seed)
         for kind, index in zip(rows["kind"], rows["index"], strict=True)
-        for change in (CHANGE, -CHANGE)
+        for changed in (_changed(run, kind, index, np.exp(each)) for each in (CHANGE, -CHANGE))
         for seed in range(seeds)
     ]
-    logs = batch.spread(
-        _sampled, batch.stack(members), point, law, customs=customs, progress=progress
-    ).reshape(len(rows), 2, seeds)
-    return (logs[:, 0] - logs[:, 1]).astype(float) / (2 * CHANGE)
+    pairs = zip(runs, batch.run_many(runs, law, progress), strict=True)
+    logs = np.array([loss(each.model, result, each.weights) for each, result in pairs], float)
+    up, down = logs.reshape(len(rows), 2, seeds).swapaxes(0, 1)
+    return (up - down) / (2 * CHANGE)

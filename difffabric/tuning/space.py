@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from difffabric.control.knobs import KNOBS, LAW_KNOBS, THRESHOLDS, Knob
+from difffabric.control.knobs import KNOBS, THRESHOLDS, Knob
+from difffabric.control.laws import LAW_KNOBS
 from difffabric.control.setting import By, Setting
 from difffabric.errors import InputError, unknown
 from difffabric.scenario import Scenario

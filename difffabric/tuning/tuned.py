@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 
-from difffabric.control.modes import is_built_in
+from difffabric.control.laws import is_users
 from difffabric.control.setting import Setting
 from difffabric.engine.results import SCALARS, Result
 from difffabric.scenario import Scenario
@@ -98,7 +98,7 @@ class Tuned:
             scenarios=whole.scenarios,
             objective=whole.objective.label,
             worth=verdict.worth,
-            has_own_law=not is_built_in(whole.law),
+            has_own_law=is_users(whole.law),
             gain=verdict.gain,
             figures=figures,
             jobs=verdict.jobs(),

@@ -9,10 +9,10 @@ from typing import Any, Literal
 import numpy as np
 
 from difffabric import batch
-from difffabric.batch.grouping import run_concurrently
+from difffabric.batch.spreading import run_concurrently
 from difffabric.control.knobs import THRESHOLDS
 from difffabric.control.law import RateLaw
-from difffabric.control.modes import is_built_in
+from difffabric.control.laws import is_users
 from difffabric.control.setting import By, Setting
 from difffabric.errors import InputError, InputWarning, unknown
 from difffabric.scenario import Scenario
@@ -88,7 +88,7 @@ def tune(
     wanted = Objective.of(objective, limits, scenarios)
     problem = Problem.of(scenarios, wanted, weights, conditions, judge, mode)
     law, first = problem.law, scenarios[0]
-    if knobs is None and not is_built_in(law):
+    if knobs is None and is_users(law):
         knobs = [*THRESHOLDS, *(knob.name for knob in law.knobs if knob.search)]
     space = Space.of(scenarios, knobs=knobs, freeze=freeze, bounds=bounds, by=by, own=law.knobs)
     if method not in BASELINES and not (law.smooth or law.differentiable_form()):

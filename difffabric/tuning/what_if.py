@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from difffabric.engine.model import Model, build, route
-from difffabric.engine.network import to_device
+from difffabric.engine.build import build, route
+from difffabric.engine.compiling import to_device
+from difffabric.engine.types import Model
 from difffabric.fabric.routing import NO_PORT, Routes
 from difffabric.scenario import Scenario
 from difffabric.traffic.graph import NONE
@@ -38,7 +39,7 @@ def bound_us(scenario: Scenario, ideal_us: ArrayLike) -> float:
 
 def _without_collisions(scenario: Scenario) -> Model | None:
     """Each connection takes, of several ECMP draws, the route that is least loaded so far."""
-    traffic, model = scenario.traffic, build(scenario, skip="idle")
+    traffic, model = scenario.traffic, build(scenario)
     if not len(scenario.fabric.uplinks) or len(traffic) > _MOST_BALANCED:
         return None
     free = traffic.replace(path=traffic.path[:, :0], ack_path=traffic.ack_path[:, :0])
@@ -48,7 +49,7 @@ def _without_collisions(scenario: Scenario) -> Model | None:
     data, ack = (np.stack(each, axis=1) for each in zip(*drawn, strict=True))
     keys = np.column_stack([traffic.src, traffic.dst, traffic.queue_pair])
     pairs = np.unique(keys, axis=0, return_inverse=True)[1]
-    connection = pairs if scenario.nic.connectx else np.arange(len(traffic))
+    connection = pairs if scenario.nic.lasting_queue_pairs else np.arange(len(traffic))
     size = np.bincount(connection, traffic.bytes)
     per_byte = np.append(1 / scenario.fabric.port_gbps, 0)
     load, choice = np.zeros(len(per_byte)), np.full(len(size), NONE)
@@ -72,18 +73,18 @@ def _without_slow_links(scenario: Scenario) -> Model | None:
     mended = fabric.replace(gbps=usual, schedule=schedule)
     if scenario.setting.groups and scenario.setting.by == "speed":
         scenario = scenario.replace(setting=scenario.nic.preset)  # which no model holds
-    return build(scenario.replace(fabric=mended), skip="idle")
+    return build(scenario.replace(fabric=mended))
 
 
 def _with_more_buffer(scenario: Scenario) -> Model | None:
-    model = build(scenario, skip="idle")
+    model = build(scenario)
     buffer_bytes = 4 * np.asarray(model.network.buffer_bytes)
     return model._replace(network=model.network.replace(buffer_bytes=buffer_bytes))
 
 
 def _without_skew(scenario: Scenario) -> Model | None:
     """The messages of a collective, or all that are in none, share its bytes equally."""
-    traffic, model = scenario.traffic, build(scenario, skip="idle")
+    traffic, model = scenario.traffic, build(scenario)
     groups = [traffic.collective, traffic.src == traffic.dst]
     even = pd.Series(traffic.bytes).groupby(groups).transform("mean").to_numpy()
     if np.allclose(even, traffic.bytes, rtol=0.05):

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from difffabric.control.law import RateLaw
-from difffabric.control.modes import FORMS, is_built_in, law_of
+from difffabric.control.laws import LAWS, law_of
 from difffabric.engine.results import SCALARS
 from difffabric.errors import InputError
 from difffabric.files import PathLike
@@ -52,13 +52,15 @@ class Validation:
 def against_packet_level(
     folder: PathLike | None, modes: Sequence[str | RateLaw], progress: Callable[[float], None]
 ) -> Validation:
-    laws = {mode if isinstance(mode, str) else repr(mode): law_of(mode) for mode in modes}
+    laws = {mode if isinstance(mode, str) else repr(mode): mode for mode in modes}
     if not laws:
         raise InputError("name at least one mode")
     cases = [read_case(each) for each in case_folders(folder)]
     pairs, tables = list(product(laws, cases)), []
     if len(laws) > 1:  # among several modes, a case leaves out those that its law lacks
-        pairs = [(m, c) for m, c in pairs if m not in MODES or m in FORMS[c.scenario.setting.law]]
+        pairs = [
+            (m, c) for m, c in pairs if m not in MODES or m in LAWS[c.scenario.setting.law].forms
+        ]
     for done, (mode, case) in enumerate(pairs):
 
         def report(share: float, done: int = done) -> None:
@@ -70,13 +72,14 @@ def against_packet_level(
 
 
 def beside_the_truth(
-    case: Case, law: RateLaw, progress: Callable[[float], None] | None = None
+    case: Case, mode: str | RateLaw, progress: Callable[[float], None] | None = None
 ) -> pd.DataFrame:
     """A row for each setting, with the errors of its messages' times as an array."""
     seeds = case.runs["seed"].unique().tolist()
-    seeds = seeds[:1] if is_built_in(law) and law.smooth else seeds  # these draw nothing
+    if isinstance(mode, str) and law_of(mode).smooth:  # these draw nothing
+        seeds = seeds[:1]
     runs = sweep(
-        case.scenario, case.settings, seeds=seeds, mode=law, results=True, progress=progress
+        case.scenario, case.settings, seeds=seeds, mode=mode, results=True, progress=progress
     )
     by_setting = runs.groupby("setting", sort=False)
     truth = case.runs.groupby("setting")[list(SCALARS)].mean()

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import small
 from sync_support import tiny_job
-from tuning_support import incast
 
-from difffabric import InputError, batch, build, simulate, sync, tune
-from difffabric.batch import sizing
+from difffabric import InputError, batch, build, simulate, sync
+from difffabric.batch import runs, sizing
 from difffabric.control.dcqcn.sampled import Sampled
 from difffabric.engine import indexing, loop
+from difffabric.engine.results import summarize
 from difffabric.sync.learning import training
 from difffabric.sync.learning.qlambda import QLambda
 
@@ -52,7 +52,7 @@ def test_an_accelerators_step_has_no_branch_and_gives_the_same_run(monkeypatch):
 
     def cost_and_pauses(model, setting):
         graph, run = loop.begin(model, setting, 0, Sampled(), None, None)
-        result = loop.end(model, graph, loop.resume(model, graph, run))
+        result = summarize(model, graph, loop.resume(model, graph, run))
         return result.cost_us, result.paused_us
 
     with monkeypatch.context() as patch:
@@ -64,28 +64,15 @@ def test_an_accelerators_step_has_no_branch_and_gives_the_same_run(monkeypatch):
     np.testing.assert_allclose(ours, (usual.cost_us, usual.paused_us), rtol=0.01)
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("method", ["descent", "cma"])
-def test_a_wide_search_tries_more_in_as_many_rounds_of_one_width(monkeypatch, device_of, method):
-    options = {"effort": 0.08, "method": method, "conditions": []}
-    monkeypatch.setattr(sizing, "on_cpu", lambda: True)
-    narrow, spread, widths = tune(incast(), **options), batch.spread, set()
-
-    def one_at_a_time(program, *arguments, width, **static):
-        widths.add((program.__name__, width))
-        return spread(program, *arguments, **static)
-
-    device_of(80 * GIB)
-    monkeypatch.setattr(batch, "spread", one_at_a_time)
-    monkeypatch.setattr(batch, "on_cpu", lambda: False)
-    wide = tune(incast(), **options)
-    rounds = [
-        each.history.query(f"stage == {method!r}").groupby("step").size() for each in (narrow, wide)
-    ]
-    assert widths - {("differentiated", 32)} == {("scored", 256)}
-    assert rounds[1].iloc[0] == 8 * rounds[0].iloc[0]
-    assert len(rounds[1]) == pytest.approx(len(rounds[0]), abs=3)
-    assert wide.gain.mean > narrow.gain.mean - 0.05
+@pytest.mark.slow
+def test_runs_made_four_at_once_are_those_made_one_by_one(monkeypatch):
+    models = [build(small.incast(size)) for size in (1e6, 2e6, 3e6)]
+    many = [batch.Run(model, small.incast().setting, seed) for model in models for seed in (0, 1)]
+    alone, seen = [each.cost_us for each in batch.run_many(many, Sampled())], []
+    monkeypatch.setattr(runs, "width", lambda state, most: 4)
+    together = [each.cost_us for each in batch.run_many(many, Sampled(), seen.append)]
+    assert together == pytest.approx(alone, rel=1e-5) and len({*alone}) == 6
+    assert seen == [0.5, 1]
 
 
 def test_training_explores_with_more_runs_and_shares_the_device_among_seeds(device_of):

@@ -8,7 +8,7 @@ import small
 from cli_support import run
 
 from difffabric import Scenario, Traffic, traffic
-from difffabric.engine.model import build
+from difffabric.engine.build import build
 from difffabric.fabric import star
 
 

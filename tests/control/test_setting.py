@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from difffabric import InputError, Scenario, Setting, Traffic, load
 from difffabric.control.knobs import KNOBS, Knob
-from difffabric.control.presets import PRESETS
-from difffabric.engine.model import per_port
+from difffabric.control.laws import LAW_PRESETS
+from difffabric.engine.build import per_port
 from difffabric.fabric import leaf_spine, star
 
 MIXED = Scenario(leaf_spine(2, 2, spines=1, uplink_gbps=400), Traffic.of(0, 2, 1e6))
@@ -29,7 +29,7 @@ def test_pfc_only_has_thresholds_above_the_buffer_on_every_port():
     assert 1000 * Setting.preset("pfc-only", fabric).kmin_kb * 25 / 100 > fabric.buffer_bytes
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", LAW_PRESETS["dcqcn"])
 def test_every_leaf_is_a_float_array_and_comes_back_from_a_dict(preset):
     setting = Setting.preset(preset, star(2, gbps=400))
     assert [leaf.dtype.kind for leaf in jax.tree.leaves(setting)] == ["f"] * len(KNOBS)

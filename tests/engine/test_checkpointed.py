@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from difffabric.engine.adjoint import checkpointed
+from difffabric.engine.gradient import checkpointed
 
 GIVEN, START = np.float32(0.01), np.array([0.3, -0.7], np.float32)
 
@@ -17,7 +17,8 @@ def swing(given, carry):
 
 
 def looped(given, start, steps):
-    return checkpointed.while_loop(lambda carry: carry[0] > 0, swing, given, (steps, start))[1][0]
+    going, unmoved = lambda carry: carry[0] > 0, lambda carry, given_varies: ()
+    return checkpointed.while_loop(going, swing, unmoved, given, (steps, start))[1][0]
 
 
 def scanned(given, start, steps):

@@ -9,7 +9,8 @@ import small
 from compiles import compilations
 from small import BYTES_PER_US
 
-from difffabric import InputError, Scenario, Traffic, batch, build, simulate, sweep
+from difffabric import InputError, Scenario, Traffic, batch, build, run, simulate, sweep
+from difffabric.control.hpcc import Hpcc
 from difffabric.fabric import CapacityChange, star
 
 APART = ([0, 1, 2, 3], [1, 2, 3, 4])  # no two messages share a port
@@ -74,6 +75,25 @@ def test_an_incast_with_no_marking_ends_when_its_queue_has_drained():
 def test_a_run_that_passes_its_time_limit_says_so():
     result = simulate(small.incast(5e7, limit_us=1000))
     assert not result.finished and "time limit of 1,000 us" in result.status
+
+
+def test_a_result_without_names_says_so_too():
+    scenario = small.incast(5e7, limit_us=1000)
+    assert "time limit" in run(build(scenario), scenario.setting).status
+
+
+def test_a_laws_own_form_is_refused_under_another_law():
+    with pytest.raises(InputError, match='law = "hpcc"'):
+        simulate(small.incast(), mode=Hpcc())
+
+
+@pytest.mark.slow
+def test_every_message_that_waits_for_a_common_one_starts_on_time():
+    after = [[0, n - 4] if n > 4 else [0] * (n > 0) for n in range(24)]
+    result = simulate(Scenario(star(5), Traffic.of(np.arange(24) % 4, 4, 1e5, after=after)))
+    finish_us = np.asarray(result.finish_us)
+    due_us = [finish_us[each].max(initial=0) for each in after]
+    assert result.finished and np.asarray(result.start_us) == pytest.approx(due_us, abs=0.01)
 
 
 def test_a_queue_is_first_in_first_out():

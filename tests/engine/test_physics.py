@@ -20,8 +20,8 @@ from difffabric import (
     simulate,
 )
 from difffabric.control.knobs import KNOBS
-from difffabric.engine.series import Series
-from difffabric.engine.stacking import padded
+from difffabric.engine.padding import padded
+from difffabric.engine.series import blank
 from difffabric.fabric import star
 from difffabric.fabric.buffers import set_aside_bytes
 
@@ -113,13 +113,11 @@ def random_runs(nic, mode):
         for seed in range(RANDOM_CASES)
         for shift_us in (0, SHIFT_US)
     ]
-    models, results = padded([build(each) for each in scenarios]), []
-    for place, (scenario, model) in enumerate(zip(scenarios, models, strict=True)):
-        series = Series.blank(model, results[-1].elapsed_us if place % 2 else model.limit_us)
-        results.append(run(model, scenario.setting, 0, mode, series=series))
-        if place % 2 == 0:  # again, with rows that fit the run
-            series = Series.blank(model, results[-1].elapsed_us)
-            results[-1] = run(model, scenario.setting, 0, mode, series=series)
+    models = padded([build(each) for each in scenarios])
+    results = [
+        run(model, scenario.setting, 0, mode, series=blank(model))
+        for scenario, model in zip(scenarios, models, strict=True)
+    ]
     results = [jax.device_get(each).precise() for each in results]
     return list(zip(scenarios[::2], models[::2], results[::2], results[1::2], strict=True))
 

@@ -5,12 +5,14 @@ import pytest
 import small
 
 import difffabric
-from difffabric import Scenario, Traffic, build, simulate
-from difffabric.engine.series import Series
-from difffabric.engine.skipping.sizes import Skipping, Slots
+from difffabric import Scenario, Traffic, build, per_port, simulate
+from difffabric.engine.series import blank
+from difffabric.engine.types import Skipping, Slots
 from difffabric.fabric import leaf_spine
+from difffabric.simulation import model_of
 from difffabric.traffic import all_reduce, all_to_all, incast
 from difffabric.traffic.compose import delayed, sequence
+from difffabric.tuning.space import regroup
 
 FIGURES = ("completion_us", "queue_delay_us", "peak_queue_kb", "paused_us", "marked_packets")
 
@@ -26,7 +28,7 @@ def in_turns():
 
 def recorded(scenario, skipping):
     model = build(scenario)._replace(skipping=skipping)
-    return difffabric.run(model, scenario.setting, series=Series.blank(model, 30_000.0))
+    return difffabric.run(model, scenario.setting, series=blank(model))
 
 
 def assert_alike(ours, theirs, within):
@@ -40,23 +42,25 @@ def assert_alike(ours, theirs, within):
 
 
 @pytest.mark.slow
-def test_parking_changes_no_figure_message_port_or_series(in_turns):
+def test_a_working_set_changes_no_figure_message_port_or_series(in_turns):
     """The first all-to-all does not fit the slots, and the rest does."""
     plain = recorded(in_turns, Skipping(quiet_time=False))
-    parked = recorded(in_turns, Skipping(usual=Slots(8, 40)))
+    narrow = recorded(in_turns, Skipping(working_set=Slots(8, 40)))
     assert plain.finished and plain.marked_packets > 0 and plain.paused_us > 0
-    assert parked.steps < 0.6 * plain.steps
-    assert_alike(parked, plain, within=0.02)
+    assert narrow.steps < 0.6 * plain.steps
+    assert_alike(narrow, plain, within=0.02)
 
 
-@pytest.mark.thorough
-def test_leaving_out_unused_ports_changes_nothing_and_too_few_slots_are_reported(in_turns):
-    narrow = Skipping(quiet_time=False, in_use=Slots(132, 48))
-    assert_alike(recorded(in_turns, narrow), recorded(in_turns, Skipping(quiet_time=False)), 1e-5)
-    model = build(in_turns)._replace(skipping=narrow)
-    everywhere = np.resize(np.arange(in_turns.fabric.ports), model.routes.ack.shape)
-    model = model._replace(routes=model.routes._replace(ack=everywhere.astype(np.int32)))
-    assert difffabric.run(model, in_turns.setting, series=Series.blank(model, 1.0)).needs_room
+@pytest.mark.slow
+def test_leaving_out_unused_ports_changes_nothing():
+    scenario = Scenario(leaf_spine(16, 16, spines=4), incast([3, 40, 41, 200], 17, 3e6))
+    by_port = regroup(scenario.setting, [scenario], "port")
+    setting = by_port.replace(kmin_kb=np.linspace(20, 900, len(by_port.groups)))
+    model = build(scenario)
+    assert model_of(scenario).network.ports < 32 < 600 < model.network.ports
+    plain = difffabric.run(model, per_port(scenario, setting), series=blank(model))
+    assert plain.marked_packets > 0
+    assert_alike(simulate(scenario, setting, record=True), plain, 1e-5)
 
 
 def test_the_switch_makes_every_tick_a_step():
@@ -68,12 +72,11 @@ def test_the_switch_makes_every_tick_a_step():
 
 def test_a_pipeline_gets_slots_for_one_stage_under_any_ecmp_draw():
     scenario = difffabric.load("dense-1024")
-    one, other = (build(scenario.replace(ecmp_seed=n), skip="idle").skipping for n in (0, 1))
-    assert one.usual == other.usual
-    assert 1024 / 4 <= one.usual.connections < 1024 / 2
+    one, other = (build(scenario.replace(ecmp_seed=n)).skipping for n in (0, 1))
+    assert one.working_set == other.working_set
+    assert 1024 / 4 <= one.working_set.connections < 1024 / 2
 
 
-def test_nothing_is_parked_where_each_message_draws_its_own_route():
+def test_there_is_no_working_set_where_each_message_draws_its_own_route():
     scenario = difffabric.load("dense-1024").replace(nic="hpcc-ns3")
-    skipping = build(scenario, skip="idle").skipping
-    assert skipping.usual is None and skipping.in_use is None
+    assert build(scenario).skipping.working_set is None

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from difffabric import Orders, Setting, advance, connect, init
-from difffabric.fabric import star
+from difffabric import Orders, Scenario, Setting, advance, build, connect, init
+from difffabric.fabric import leaf_spine, star
+from difffabric.traffic import all_to_all
 
 STEP_US = 4.0
 FABRIC = star(2)
@@ -54,3 +55,12 @@ def test_a_cancelled_message_sends_no_more_and_never_finishes():
     assert count == 6 and busy.tolist() == [True, False]
     assert not busy_or_finished_later.any()
     assert sent_bytes == pytest.approx((1000 - 6 * 4.083) / 0.083 * 1048, rel=5e-3)
+
+
+@pytest.mark.parametrize("nic", ["connectx", "hpcc-ns3"])
+def test_connections_take_the_routes_that_a_scenario_gives_the_same_pairs(nic):
+    scenario = Scenario(leaf_spine(2, 4, spines=4), all_to_all(8, 1e6), nic=nic, ecmp_seed=3)
+    traffic, routes = scenario.traffic, build(scenario).routes
+    network, paths = connect(scenario.fabric, traffic.src, traffic.dst, nic, ecmp_seed=3)
+    for ours, theirs in zip(paths[:2], routes, strict=True):
+        assert (theirs[:-1] % network.ports == ours.T).all()

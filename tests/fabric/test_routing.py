@@ -4,7 +4,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import shortest_path
 
 from difffabric import Fabric, InputError, Scenario, Traffic, load
-from difffabric.engine.model import route
+from difffabric.engine.build import route
 from difffabric.fabric import fat_tree, leaf_spine
 from difffabric.fabric.routing import ecmp_routes
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from difffabric import InputError, Scenario, Traffic, build
-from difffabric.engine.model import route
-from difffabric.engine.routing.adaptive import shortest_queue_shares
+from difffabric.engine.build import route
+from difffabric.engine.multipath import shortest_queue_shares
 from difffabric.fabric import CapacityChange, fat_tree, gpu_cluster, leaf_spine, star, trunks
 from difffabric.fabric.routing import NO_PORT, ecmp_routes
 

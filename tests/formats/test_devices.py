@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import difffabric
 from difffabric import InputError, Scenario, Setting, Traffic
 from difffabric.control.knobs import KNOBS, THRESHOLDS
-from difffabric.engine.model import per_port
+from difffabric.engine.build import per_port
 from difffabric.errors import InputWarning
 from difffabric.fabric.builders import leaf_spine
 from difffabric.formats.exports import Target, export

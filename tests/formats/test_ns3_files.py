@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import difffabric
 from difffabric import Fabric, InputError, Traffic
-from difffabric.engine.model import route
+from difffabric.engine.build import route
 from difffabric.errors import InputWarning
 from difffabric.fabric.topology import Kind
 from difffabric.formats.detect import Format, detect

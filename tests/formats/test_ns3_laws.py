@@ -7,7 +7,7 @@ from format_support import CONFIG, ns3_folder
 
 import difffabric
 from difffabric import InputError, Setting
-from difffabric.control.presets import LAW_OF_PRESET
+from difffabric.control.laws import LAW_OF_PRESET
 from difffabric.errors import InputWarning
 from difffabric.fabric.topology import CapacityChange
 from difffabric.formats.exports import export

@@ -8,8 +8,8 @@ from compiles import compilations
 
 from difffabric import InputError, Scenario, Setting, Traffic, batch, simulate, sweep
 from difffabric.cli.sweep_options import parse_grid
-from difffabric.control.presets import PRESETS
-from difffabric.engine.model import build
+from difffabric.control.laws import LAW_PRESETS
+from difffabric.engine.build import build
 from difffabric.engine.results import SCALARS
 from difffabric.errors import InputWarning
 from difffabric.fabric import CapacityChange, leaf_spine, star
@@ -249,7 +249,7 @@ def test_the_command_gives_the_librarys_rows(toml, tmp_path):
 
 
 def test_the_command_lists_the_cheapest_first(toml):
-    means = sweep(INCAST, list(PRESETS), seeds=2).groupby("setting")["cost_us"].mean()
+    means = sweep(INCAST, list(LAW_PRESETS["dcqcn"]), seeds=2).groupby("setting")["cost_us"].mean()
     lines = run("sweep", toml, "--setting", "presets", "--seeds", 2).out.strip().splitlines()
     assert lines[3].split()[0] == means.idxmin()
     assert float(lines[3].split()[-1].replace(",", "")) == pytest.approx(means.min(), rel=1e-3)

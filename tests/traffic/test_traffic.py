@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from difffabric import Scenario, Traffic, traffic
-from difffabric.engine.model import route
+from difffabric.engine.build import route
 from difffabric.errors import InputError
 from difffabric.fabric import gpu_cluster, leaf_spine, star
 from difffabric.traffic import Workload

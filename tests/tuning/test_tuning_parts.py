@@ -11,7 +11,7 @@ from tuning_support import colliding, incast
 from difffabric import InputError, Scenario, Setting, Traffic
 from difffabric.cli import tune_options
 from difffabric.control.knobs import KNOBS
-from difffabric.engine.model import build, route
+from difffabric.engine.build import build, route
 from difffabric.fabric import fat_tree, leaf_spine, star
 from difffabric.tuning import Condition
 from difffabric.tuning.conditions import conditions_for

@@ -48,3 +48,22 @@ def test_a_sender_that_meets_a_floor_of_1_mbps_stalls_as_in_ns3():
     took_us = [float(simulate(scenario, knobs, seed=seed).completion_us) for seed in range(5)]
     assert np.median(took_us) == pytest.approx(8939, rel=0.1)
     assert simulate(scenario, knobs | {"min_rate_mbps": 1000}).completion_us < 600
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [
+        "reference-connectx/cx-incast-16",
+        "reference-multipath/adaptive-slow-link",
+        "reference-laws/dctcp-incast-8",
+        "reference-laws/timely-incast-8",
+        "reference-laws/hpcc-incast-8",
+        "reference-large/permutation-256",
+    ],
+)
+def test_a_case_of_each_other_set_holds_at_packet_level(reference, case):
+    figures = validate(reference.parent / case, modes="sampled").overall.iloc[0]
+    assert figures.settings >= 2 and figures.unfinished == figures.cost_surprises == 0
+    assert figures.completion_error_median <= 0.05
+    assert figures.completion_error_p90 <= 0.10

@@ -7,11 +7,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from difffabric.control.dcqcn.parameters import Parameters
+from difffabric.control.dcqcn.parameters import Dcqcn, Parameters
 from difffabric.control.dcqcn.smooth import cnp_chance, per_gap
-from difffabric.control.law import Feedback, PerConnection, RateLaw
-from difffabric.control.nic import Behaviours
-from difffabric.control.setting import Setting
+from difffabric.control.law import Feedback, PerConnection
 
 
 class State(NamedTuple):
@@ -20,10 +18,7 @@ class State(NamedTuple):
     alpha: PerConnection
 
 
-class Classic(RateLaw):
-    def configure(self, setting: Setting, nic: Behaviours) -> Parameters:
-        return Parameters.of(setting, nic)
-
+class Classic(Dcqcn):
     def init(self, p: Parameters, line_mbps: PerConnection) -> State:
         return State(line_mbps, line_mbps, jnp.zeros_like(line_mbps) + p.first_alpha)
 

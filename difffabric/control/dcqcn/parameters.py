@@ -1,47 +1,52 @@
 """A setting as DCQCN's three laws read it, on one kind of NIC."""
 
-from typing import Self
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from difffabric.control.law import RateLaw
 from difffabric.control.nic import Behaviours
-from difffabric.control.setting import Setting
 from difffabric.pytree import Pytree, static
 
-Scalar = Float[Array, ""]
+if TYPE_CHECKING:
+    from difffabric.control.setting import Setting
+
+Value = Float[Array, "*connection"]  # by connection where NICs differ
 _NEVER_BYTES = 1e30
 
 
 class Parameters(Pytree):
-    log_keep: Scalar  # log(1 - g)
-    alpha_us: Scalar
-    cut_us: Scalar
-    increase_us: Scalar
-    recovery_steps: Scalar
-    ai_mbps: Scalar
-    hai_mbps: Scalar
-    floor_mbps: Scalar
-    clamp: Scalar
-    gap_us: Scalar
-    increase_bytes: Scalar
-    first_alpha: Scalar
-    first_mbps: Scalar
-    cut_gain: Scalar  # a cut takes this times alpha of the rate
-    least_kept: Scalar
+    log_keep: Value  # log(1 - g)
+    alpha_us: Value
+    cut_us: Value
+    increase_us: Value
+    recovery_steps: Value
+    ai_mbps: Value
+    hai_mbps: Value
+    floor_mbps: Value
+    clamp: Value
+    gap_us: Value
+    increase_bytes: Value
+    first_alpha: Value
+    first_mbps: Value
+    cut_gain: Value  # a cut takes this times alpha of the rate
+    least_kept: Value
     nic: Behaviours = static()
 
     @classmethod
     def of(cls, setting: Setting, nic: Behaviours, *, whole: bool = False) -> Self:
         """With `whole`, counts are rounded and timers cut to microseconds, as NICs hold them."""
 
-        def count(value: Scalar) -> Scalar:
+        def count(value: Value) -> Value:
             return jnp.round(value) if whole else jnp.asarray(value)
 
-        def timer(value: Scalar) -> Scalar:
+        def timer(value: Value) -> Value:
             return jnp.floor(value + 1e-3) if whole else jnp.asarray(value)
 
-        def own(value: Scalar, in_ns3: float, acts: bool = nic.connectx) -> Scalar:
+        def own(value: Value, in_ns3: float, acts: bool = nic.shapes_cuts) -> Value:
             return jnp.asarray(value if acts else in_ns3, float)
 
         return cls(
@@ -62,3 +67,13 @@ class Parameters(Pytree):
             least_kept=own(setting.rpg_min_dec_fac / 100, 0.5),
             nic=nic,
         )
+
+
+class Dcqcn(RateLaw):
+    """What its forms share."""
+
+    reads_rtt = False
+    independent = sleeps = knobs_by_nic = True
+
+    def configure(self, setting: Setting, nic: Behaviours) -> Parameters:
+        return Parameters.of(setting, nic, whole=not self.smooth)

@@ -6,16 +6,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from difffabric.control.dcqcn.parameters import Parameters
+from difffabric.control.dcqcn.parameters import Dcqcn, Parameters
 from difffabric.control.dcqcn.smooth import Smooth
 from difffabric.control.law import Feedback, PerConnection, RateLaw
-from difffabric.control.nic import Behaviours
-from difffabric.control.setting import Setting
-from difffabric.fusion import fusion_barrier
 
 Flags = Bool[Array, " connection"]
 _NUDGE_US = 1e-3  # decides ties between timers, and keeps rounding from hiding a tick
-_STALL_US = 100.0  # a shorter wait for the next packet is left to the fluid
 
 
 class State(NamedTuple):
@@ -32,8 +28,6 @@ class State(NamedTuple):
     stage: PerConnection  # increases by the timer since the last cut
     sent_bytes: PerConnection  # since the last cut; ConnectX only
     gap_clock_us: PerConnection  # since the last CNP; ConnectX only
-    packet_wait_us: PerConnection  # until the next packet may be sent; ns-3 only
-    stalled_mbps: PerConnection  # if that wait is long, the rate that set it; otherwise 0
 
 
 class Cnps(NamedTuple):
@@ -56,11 +50,8 @@ class Cnps(NamedTuple):
         return jnp.maximum(share, 1 / jnp.maximum(periods, 1))
 
 
-class Sampled(RateLaw):
+class Sampled(Dcqcn):
     smooth = False
-
-    def configure(self, setting: Setting, nic: Behaviours) -> Parameters:
-        return Parameters.of(setting, nic, whole=True)
 
     def init(self, p: Parameters, line_mbps: PerConnection) -> State:
         zero, no = jnp.zeros_like(line_mbps), jnp.zeros(line_mbps.shape, bool)
@@ -78,8 +69,6 @@ class Sampled(RateLaw):
             stage=zero,
             sent_bytes=zero,
             gap_clock_us=zero + p.gap_us,
-            packet_wait_us=zero,
-            stalled_mbps=zero,
         )
 
     def react(self, p: Parameters, s: State, feedback: Feedback) -> State:
@@ -87,15 +76,13 @@ class Sampled(RateLaw):
         running_us = s.notified * feedback.elapsed_us
         if not p.nic.alpha_per_cnp:
             s = update_alpha(p, s, cnps, running_us)
-        s, cuts = fusion_barrier(check_cut_timer(p, s, cnps, running_us))
+        s, cuts = check_cut_timer(p, s, cnps, running_us)
         # An increase that was due before the cut comes first.
         before_cut_us = feedback.elapsed_us - (cuts > 0) * (s.cut_clock_us + 2 * _NUDGE_US)
-        s = fusion_barrier(increase_rate(p, s, feedback, before_cut_us))
+        s = increase_rate(p, s, feedback, before_cut_us)
         s = decrease_rate(p, s, cuts)
         if p.nic.alpha_per_cnp:
             s = update_alpha_2015(p, s, cnps, running_us)
-        if not p.nic.connectx:
-            s = pace_packets(s, feedback)
         return s._replace(notified=s.notified | cnps.arrived)
 
     def differentiable_form(self) -> RateLaw:
@@ -110,9 +97,6 @@ class Sampled(RateLaw):
             until_us = jnp.minimum(until_us, 8 * to_go_bytes / s.rate_mbps)
         rising = sending & (s.rate_mbps < 0.9999 * line_mbps)
         until_us = jnp.where(rising, until_us, jnp.inf)
-        if not p.nic.connectx:
-            stalled = sending & (s.stalled_mbps > 0)
-            until_us = jnp.where(stalled, jnp.minimum(until_us, s.packet_wait_us), until_us)
         return jnp.where(s.cut_due, 0, until_us)
 
 
@@ -138,7 +122,7 @@ def receive_cnp(p: Parameters, s: State, feedback: Feedback) -> tuple[State, Cnp
         arrived &= clock_us + _NUDGE_US >= p.gap_us
         clock_us = jnp.minimum(clock_us - arrived * p.gap_us, jnp.maximum(p.gap_us - 1, 0))
         s = s._replace(gap_clock_us=clock_us)
-    if p.nic.connectx:
+    if p.nic.shapes_cuts:
         first = arrived & ~s.notified & (p.first_mbps > 0)
         rate_mbps = jnp.where(first, jnp.minimum(p.first_mbps, s.rate_mbps), s.rate_mbps)
         s = s._replace(rate_mbps=rate_mbps, target_mbps=jnp.where(first, rate_mbps, s.target_mbps))
@@ -223,15 +207,3 @@ def increase_rate(p: Parameters, s: State, feedback: Feedback, elapsed_us: PerCo
     behind_mbps = (s.target_mbps - s.rate_mbps) * left + part_mbps * (1 - left)
     rate_mbps = jnp.where(events > 0, target_mbps - behind_mbps, s.rate_mbps)
     return s._replace(rate_mbps=rate_mbps, target_mbps=target_mbps)
-
-
-def pace_packets(s: State, feedback: Feedback) -> State:
-    """ns-3 fixes a packet's time by the rate at which it sends the one before. So a sender that
-    meets a floor of 1 Mb/s then stalls for 8 ms, however soon its rate recovers.
-    """
-    wait_us = s.packet_wait_us - feedback.elapsed_us
-    sends, next_us = wait_us <= 0, 8 * feedback.packet_bytes / s.rate_mbps
-    return s._replace(
-        packet_wait_us=jnp.where(sends, next_us - jnp.mod(-wait_us, next_us), wait_us),
-        stalled_mbps=jnp.where(sends, (next_us > _STALL_US) * s.rate_mbps, s.stalled_mbps),
-    )

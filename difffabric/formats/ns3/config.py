@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from difffabric.control.knobs import EVERY_KNOB, THRESHOLDS
+from difffabric.control.knobs import THRESHOLDS
+from difffabric.control.laws import EVERY_KNOB, LAW_PRESETS
 from difffabric.control.nic import Nic
-from difffabric.control.presets import LAW_PRESETS
 from difffabric.control.setting import Setting
 from difffabric.errors import InputError, at, warn
 from difffabric.fabric.topology import CapacityChange, Fabric

@@ -2,7 +2,9 @@
 
 import math
 
-from difffabric.control.knobs import EVERY_KNOB, KNOBS
+from difffabric.control.knobs import KNOBS
+from difffabric.control.laws import EVERY_KNOB
+from difffabric.control.nic import Nic
 from difffabric.control.setting import Setting
 from difffabric.errors import InputError, warn
 from difffabric.fabric.topology import Kind
@@ -48,7 +50,8 @@ def _differences(scenario: Scenario) -> list[str]:
         "in ns-3 the flows of a fixed rate follow the law": scenario.traffic.fixed_gbps.any(),
         "ns-3 uses only the last of several links between two nodes": fabric.has_parallel_links,
         "ns-3 cannot change a link's capacity during a run": bool(fabric.schedule),
-        f"ns-3's NIC is the hpcc-ns3 profile, not this scenario's {nic.name}": nic.connectx,
+        f"ns-3's NIC is the hpcc-ns3 profile, not this scenario's {nic.name}": nic.behaviours
+        != Nic.named("hpcc-ns3").behaviours,
     }
     return [text for text, applies in differences.items() if applies]
 

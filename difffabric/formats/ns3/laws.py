@@ -1,6 +1,6 @@
 """What HPCC's ns-3 simulator calls each law and its knobs."""
 
-from difffabric.control.knobs import EVERY_KNOB
+from difffabric.control.laws import EVERY_KNOB
 from difffabric.control.setting import Setting
 
 CC_MODES = {"dcqcn": 1, "hpcc": 3, "timely": 7, "dctcp": 8}

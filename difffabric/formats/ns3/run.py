@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from difffabric.control.laws import nic_under
 from difffabric.control.setting import Setting
 from difffabric.engine.results import SCALARS, cost_us
 from difffabric.errors import InputError
@@ -125,7 +126,7 @@ def run_ns3(
     byte_us, peak_kb = (
         read_queues(folder / "qlen.txt") if completion_us <= watched_us else [np.nan] * 2
     )
-    sizes, nic = traffic.bytes[flow_order(traffic)], scenario.nic.under(setting.law)
+    sizes, nic = traffic.bytes[flow_order(traffic)], nic_under(scenario.nic, setting.law)
     wait_us = byte_us / (sizes + np.ceil(sizes / nic.payload_bytes) * nic.header_bytes).sum()
     cost = cost_us(completion_us, wait_us, paused_us, len(scenario.fabric.hosts))
     return PacketRun("finished", finish_us, completion_us, float(wait_us), peak_kb, paused_us, cost)

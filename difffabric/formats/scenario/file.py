@@ -4,8 +4,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from difffabric.control.knobs import EVERY_KNOB
-from difffabric.control.presets import LAW_PRESETS
+from difffabric.control.laws import EVERY_KNOB, LAW_PRESETS
 from difffabric.errors import InputError
 from difffabric.files import PathLike
 from difffabric.formats import settings

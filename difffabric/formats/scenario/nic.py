@@ -29,6 +29,8 @@ class NicNumbers(Table):
     byte_counter: bool | None = None
     exact_packet_times: bool | None = None
     alpha_per_cnp: bool | None = None
+    shapes_cuts: bool | None = None
+    stalls_packets: bool | None = None
 
 
 def read_nic(top: Section) -> Nic:

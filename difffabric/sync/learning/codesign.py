@@ -13,7 +13,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from difffabric.control.setting import Setting
 from difffabric.engine import loop
-from difffabric.engine.model import Model, build, per_port
+from difffabric.engine.build import build, per_port
+from difffabric.engine.types import Model
 from difffabric.errors import InputError
 from difffabric.sync.env import episode
 from difffabric.sync.env.episode import TUNING_EPISODES, Purpose, Push

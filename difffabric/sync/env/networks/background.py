@@ -5,12 +5,10 @@ from typing import NamedTuple
 import jax
 from jaxtyping import Array, Int
 
+from difffabric.engine import dispatch
 from difffabric.engine.clock import Time
-from difffabric.engine.graph import dispatch
-from difffabric.engine.graph.dispatch import Graph, Progress
-from difffabric.engine.network import Network, Scalar
-from difffabric.engine.stages.messages import Finished
-from difffabric.engine.state import State
+from difffabric.engine.dispatch import Graph
+from difffabric.engine.types import Finished, Network, Progress, Scalar, State
 
 
 class Cursor(NamedTuple):
@@ -27,7 +25,7 @@ class Cursor(NamedTuple):
 
 
 def begin(network: Network, graph: Graph, state: State) -> tuple[State, Cursor]:
-    before = Progress.before(graph.schedule)
+    before = dispatch.begin(graph.schedule, state)
     state, progress = dispatch.post_ready(network, graph, state, before, Time.of(0.0))
     return state, Cursor(progress, state.tick)
 
@@ -37,7 +35,9 @@ def follow(
 ) -> tuple[State, Cursor]:
     """After a step: post what these finishes and the clock allow."""
     now = cursor.now(network, state)
-    state, progress = dispatch.dispatch(network, graph, state, cursor.progress, finished, now)
+    state, progress = dispatch.dispatch(
+        network, graph, state, cursor.progress.replace(finished=finished), now
+    )
     over = progress.unfinished == 0
     last_us = jax.lax.cond(over, lambda: (progress.finish - now).max(), lambda: 1e9)
     return jax.lax.cond(

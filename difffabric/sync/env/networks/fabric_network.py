@@ -13,16 +13,18 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from difffabric.control.nic import Nic
 from difffabric.control.setting import Setting
-from difffabric.engine import model
-from difffabric.engine.graph.dispatch import Graph
-from difffabric.engine.network import Network as Ports
-from difffabric.engine.network import Paths
+from difffabric.engine.build import forward, on_host, per_port, route
+from difffabric.engine.compiling import to_device
+from difffabric.engine.dispatch import Graph
+from difffabric.engine.initial import control_of, init
 from difffabric.engine.orders import Orders, give
-from difffabric.engine.stages.messages import Finished
-from difffabric.engine.state import Control, State, init
+from difffabric.engine.paths import paths_of
+from difffabric.engine.schedule import after_idle
 from difffabric.engine.step import step
+from difffabric.engine.types import Finished, Paths, State
+from difffabric.engine.types import Network as Ports
 from difffabric.errors import InputError
-from difffabric.fabric.routing import NO_PORT, Routes
+from difffabric.fabric.routing import Routes, padded
 from difffabric.fabric.topology import Fabric
 from difffabric.scenario import Scenario
 from difffabric.sync.env.networks import background
@@ -111,16 +113,20 @@ class FabricNetwork(Network):
     @classmethod
     def _on(cls, site: Site, setting: Setting | str | None) -> Self:
         scenario = site.scenario(site.exchange, setting)
-        ports, routes = Ports.of(site.fabric, scenario.nic, site.step_us), model.route(scenario)
-        graph = None
+        parts = [scenario] + [site.scenario(each) for each in [site.background] if each is not None]
+        routes, ours, graph = [*map(route, parts)], len(site.exchange), None
+        ports, forwarding = to_device(forward(parts, routes))
+        hops = max(each.data.shape[1] for each in routes)
+        together = Routes(*np.hstack([padded(np.stack(each), hops) for each in routes]))
+        paths = _paths(ports, together, forwarding)
         if site.background is not None:
-            other = model.build_anew(site.scenario(site.background), pooled=False)
-            hops = max(routes.data.shape[1], other.routes.data.shape[1])
-            routes = _padded(routes, hops)
-            schedule = other.schedule.after_idle(len(site.exchange))
-            graph = Graph.of(schedule, _paths(ports, _padded(other.routes, hops)))
+            schedule = to_device(after_idle(on_host(parts[1], pooled=False).schedule, ours))
+            with_stand_in = np.append(ours + np.arange(schedule.messages), ours)
+            graph = _graph(schedule, _taken(paths, with_stand_in))
         shard_bytes = jnp.asarray(site.exchange.bytes[0], float)
-        return cls(site, scenario.setting, ports, _paths(ports, routes), shard_bytes, graph)
+        return cls(
+            site, scenario.setting, ports, _taken(paths, np.arange(ours)), shard_bytes, graph
+        )
 
     @property
     def scenario(self) -> Scenario:
@@ -148,6 +154,7 @@ class FabricNetwork(Network):
             theirs = graph.paths.take(graph.schedule.first[len(paths.rtt_us) :])
             paths, rows = _side_by_side(paths, theirs), graph.schedule.rows
         engine = init(self.ports, paths, self._per_port(), seed=jax.random.bits(key), rows=rows)
+        engine = engine.replace(part_tick=None)  # the job's clock counts whole ticks
         if graph:
             engine, cursor = background.begin(self.ports, graph, engine)
         due_us = jnp.full((2, workers, len(self.site.servers)), jnp.inf, float)
@@ -155,7 +162,9 @@ class FabricNetwork(Network):
 
     def adopt(self, state: InFlight) -> InFlight:
         """A run that began under another setting, carrying on under this network's."""
-        control = Control.of(self.ports, self._per_port(), state.engine.law)
+        control = control_of(
+            self.ports, self._per_port(), state.engine.law, state.engine.paths.data[0]
+        )
         return state._replace(engine=state.engine.replace(control=control))
 
     def order(self, state: InFlight, start: Transfers, cancel: Transfers) -> InFlight:
@@ -186,7 +195,6 @@ class FabricNetwork(Network):
                 most_ticks = jnp.minimum(
                     most_ticks, state.cursor.most_ticks(self.ports, state.engine)
                 )
-            most_ticks = most_ticks.astype(int)  # the job's clock counts whole ticks
             engine, finished = step(self.ports, state.engine, most_ticks=most_ticks)
             count, shape = state.due_us.size, state.due_us.shape
             ours = Finished(*(each.ravel()[:count].reshape(shape) for each in finished))
@@ -205,7 +213,7 @@ class FabricNetwork(Network):
         return after._replace(now_us=now_us, due_us=due_us), elapsed_ms, ended
 
     def _per_port(self) -> Setting:
-        return model.per_port(self.site.scenario(self.site.exchange), self.setting)
+        return per_port(self.site.scenario(self.site.exchange), self.setting)
 
     def _serve_background(self, state: InFlight, finished: Finished) -> InFlight:
         if self.background is None or state.cursor is None:
@@ -216,13 +224,8 @@ class FabricNetwork(Network):
         return state._replace(engine=engine, cursor=cursor)
 
 
-_paths = jax.jit(Paths.of)
+_paths, _graph, _taken = jax.jit(paths_of), jax.jit(Graph.on), jax.jit(Paths.take)
 
 
 def _side_by_side(first: Any, second: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.concatenate([a, b], axis=-1), first, second)
-
-
-def _padded(routes: Routes, hops: int) -> Routes:
-    more = ((0, 0), (0, hops - routes.data.shape[1]))
-    return Routes(*(np.pad(each, more, constant_values=NO_PORT) for each in routes))

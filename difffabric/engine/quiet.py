@@ -5,13 +5,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool
 
-from difffabric.control.law import stalled_mbps
 from difffabric.engine.clock import Time
-from difffabric.engine.compiling import only_if
-from difffabric.engine.network import Network, PerPort, Scalar
-from difffabric.engine.stages.messages import Stage, undelivered_bytes
-from difffabric.engine.stages.queues import Departures
-from difffabric.engine.state import State
+from difffabric.engine.indexing import only_if
+from difffabric.engine.types import Departures, Network, PerPort, Scalar, Stage, State
 
 _MOST_TICKS = 2**20  # so that float32 still counts a step's microseconds
 _TRACE_US = 0.25  # the longest wait in a queue that counts as none
@@ -23,8 +19,10 @@ def step_ticks(network: Network, state: State, most_ticks: ArrayLike) -> Scalar:
     """The coming step's length. A `most_ticks` of 0 or less counts as 1."""
     network, state, most = jax.lax.stop_gradient((network, state, jnp.asarray(most_ticks, float)))
     quiet = only_if(state.calm_us > 0, lambda: _ticks_to_event(network, state), jnp.ones(()))
-    short = jnp.maximum(jnp.floor(most * _PARTS), _LEAST_PARTS) / _PARTS
     whole = jnp.floor(jnp.clip(jnp.minimum(quiet, most), 1, _MOST_TICKS))
+    if state.part_tick is None:
+        return whole
+    short = jnp.maximum(jnp.floor(most * _PARTS), _LEAST_PARTS) / _PARTS
     return jnp.where((most > 0) & (most < 1), short, whole)
 
 
@@ -44,7 +42,8 @@ def is_steady(before: State, after: State) -> Bool[Array, " connection"]:
     sent_rate, rate_mbps = after.senders.rate, after.rates.rate_mbps
     same_pace = jnp.abs(sent_rate - before.senders.rate) <= 1e-4 * sent_rate
     same_rate = jnp.abs(rate_mbps - before.rates.rate_mbps) <= 1e-5 * rate_mbps
-    same_rate &= stalled_mbps(after.rates) == stalled_mbps(before.rates)
+    if after.senders.stall and before.senders.stall:
+        same_rate &= after.senders.stall.rate_mbps == before.senders.stall.rate_mbps
     return same_pace & (same_rate | (sent_rate == 0))
 
 
@@ -52,12 +51,15 @@ def _ticks_to_event(network: Network, state: State) -> Scalar:
     senders, messages, step_us = state.senders, state.messages, network.step_us
     waiting = senders.waiting_bytes > 0
     sending = waiting & (senders.wait_us <= 0)
-    sent_us = jnp.where(sending, undelivered_bytes(state) / (senders.rate + 1e-9), senders.wait_us)
-    until_us = jnp.select(
-        [messages.stage == each for each in (Stage.NONE, Stage.SENDING, Stage.ON_WIRES)],
-        [jnp.inf, sent_us, messages.clock_us - step_us],
-    ).min(axis=0)
-    law_us = state.law.steady_us(state.parameters, state.rates, state.paths.line_mbps, sending)
+    sent_us = jnp.where(sending, state.undelivered_bytes / (senders.rate + 1e-9), senders.wait_us)
+    until_us = jnp.where(messages.stage == Stage.ON_WIRES, messages.clock_us - step_us, 0)
+    until_us = jnp.where(messages.stage == Stage.SENDING, sent_us, until_us)
+    until_us = jnp.where(messages.stage == Stage.NONE, jnp.inf, until_us).min(axis=0)
+    parameters, line_mbps = state.control.parameters, state.paths.line_mbps
+    law_us = state.law.steady_us(parameters, state.rates, line_mbps, sending)
+    if stall := senders.stall:
+        is_stalled = sending & (stall.rate_mbps > 0)
+        law_us = jnp.where(is_stalled, jnp.minimum(law_us, stall.wait_us), law_us)
     keeps_state = sending | network.behaviours.lasting_queue_pairs
     until_us = jnp.where(keeps_state, jnp.minimum(until_us, law_us), until_us)
     # Marks from before the calm must have come home, and a start must have shown its rate.

@@ -11,9 +11,8 @@ from typing import Any
 import jax
 from jaxtyping import Array
 
-from difffabric.engine.adjoint.linear import linear
-from difffabric.engine.indexing import add_at, put, take
-from difffabric.fusion import fusion_barrier
+from difffabric.engine.gradient.linear import linear
+from difffabric.engine.indexing import add_at, computed_once, put, take
 
 
 @jax.custom_jvp
@@ -51,7 +50,7 @@ def _put_row(ring: Array, start: Array, row: Array) -> Array:
 
 
 def _take_row(size: int, ring: Array, start: Array) -> Array:
-    return fusion_barrier(
+    return computed_once(
         jax.lax.dynamic_slice(ring, (start,), (size,), allow_negative_indices=False)
     )
 

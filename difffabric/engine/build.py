@@ -1,25 +1,26 @@
-"""A scenario as one pytree of arrays, built once."""
+"""A scenario as one pytree of arrays, built once. NumPy, on the host."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
 import pandas as pd
-from jaxtyping import Array, Int
 from numpy.typing import ArrayLike
 
 from difffabric.control.nic import Nic
 from difffabric.control.setting import Setting
-from difffabric.engine.compiling import on_cpu
-from difffabric.engine.graph.chains import Durations
-from difffabric.engine.graph.schedule import Schedule
-from difffabric.engine.network import Forwarding, Network, Paths, Scalar, to_device
-from difffabric.engine.routing.trunks import Trunks
-from difffabric.engine.skipping.sizes import Skipping
-from difffabric.errors import InputError, unknown
+from difffabric.engine import padding
+from difffabric.engine.chains import Durations
+from difffabric.engine.compiling import on_cpu, to_device
+from difffabric.engine.network import network_of, with_trunks
+from difffabric.engine.paths import paths_of
+from difffabric.engine.schedule import schedule_of, with_more_room
+from difffabric.engine.types import Forwarding, Model, Network, Paths, Skipping
+from difffabric.engine.working_set import slots_for
+from difffabric.errors import InputError
 from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS, longest_step_us
 from difffabric.fabric.routing import (
     NO_PORT,
@@ -40,41 +41,66 @@ _LEAST_LIMIT_US = 50_000.0
 _MOST_HALVINGS = 6  # of the step, for a switch that would fill within one
 _MOST_LINK_STATES = 256
 
-
-class Model(NamedTuple):
-    """Any of its numbers can be changed or batched, and nothing compiles again."""
-
-    network: Network
-    schedule: Schedule
-    routes: Routes  # of each message, and of the schedule's stand-in, at time 0
-    hosts: Int[Array, ""]
-    limit_us: Scalar
-    forwarding: Forwarding | None = None  # for `routes`, where packets spread or routes change
-    skipping: Skipping = Skipping()
+_built: WeakKeyDictionary[Scenario, dict[bool, Model]] = WeakKeyDictionary()
 
 
-Skip = Literal["nothing", "quiet", "idle"]
-_built: WeakKeyDictionary[Scenario, dict[tuple[int, Skip, bool], Model]] = WeakKeyDictionary()
-
-
-def build(scenario: Scenario, *, pool_scale: int = 1, skip: Skip = "quiet") -> Model:
-    """The scenario's arrays. `pool_scale` makes room for so many times the messages in flight.
-
-    A run jumps over `"quiet"` time. With `"idle"` it also leaves idle connections and ports out of
-    its steps, on a CPU. That compiles for longer, and gains nothing under `vmap`.
-    """
+def build(scenario: Scenario, *, pool_scale: int = 1) -> Model:
+    """The scenario's arrays. `pool_scale` makes room for so many times the messages in flight."""
     check_scenario(scenario)
-    if skip not in get_args(Skip):
-        raise unknown("thing to skip", skip, get_args(Skip))
-    key = pool_scale, skip, jax.config.read("jax_enable_x64")
-    if key in (models := _built.setdefault(scenario, {})):
-        return models[key]
-    if skip == "idle":
-        models[key] = build_anew(scenario, pool_scale)
-    else:  # the same arrays
-        model = build(scenario, pool_scale=pool_scale, skip="idle")
-        models[key] = model._replace(skipping=Skipping(quiet_time=skip == "quiet"))
-    return models[key]
+    models, x64 = _built.setdefault(scenario, {}), jax.config.read("jax_enable_x64")
+    if x64 not in models:
+        models[x64] = to_device(on_host(scenario))
+    return models[x64] if pool_scale == 1 else enlarged(models[x64], pool_scale)
+
+
+def stack(scenarios: Sequence[Scenario | Model]) -> Model:
+    """The scenarios' models, padded to one size, along a new first axis.
+
+    Padding is idle: a run's figures are as they were, and its arrays by message or by port go on
+    with zeros. All must have the same kind of NIC and of routing.
+    """
+    models = [each if isinstance(each, Model) else build(each) for each in scenarios]
+    if not models:
+        raise InputError("there is nothing to stack")
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *padding.padded(models))
+
+
+def enlarged(model: Model, scale: int = 4) -> Model:
+    return model._replace(schedule=with_more_room(model.schedule, scale))
+
+
+def on_host(scenario: Scenario, pooled: bool = True) -> Model:
+    """`build`, in NumPy. Unless `pooled`, no lone message ever waits for a connection."""
+    fabric, traffic, routes = scenario.fabric, scenario.traffic, route(scenario)
+    columns = pd.DataFrame(np.column_stack([traffic.queue_pair, routes.data, routes.ack]))
+    queue_pair = np.where(_lasting(scenario), columns.groupby(list(columns)).ngroup(), NONE)
+
+    least_share = min((c.share for c in fabric.schedule if c.share > 0), default=1)
+    rate = np.append(fabric.port_gbps * BYTES_PER_US_PER_GBPS * scenario.nic.efficiency, np.inf)
+    hop_us = traffic.bytes[:, None] / rate[routes.data]
+    wires_us = 2 * np.append(fabric.port_delay_us, 0)[routes.data].sum(axis=1)
+    wires_us += (scenario.nic.packet_bytes / rate[routes.data]).sum(axis=1)
+    times = Durations(
+        np.maximum(hop_us.max(axis=1), traffic.paced_us),
+        wires_us + scenario.nic.startup_us * traffic.crosses,
+    )
+    network, forwarding = forward([scenario], [routes])
+    limit_us = scenario.limit_us
+    if limit_us is None:
+        if forwarding and len(fabric.uplinks):  # another path may be slower
+            least_share *= fabric.gbps[fabric.uplinks].min() / fabric.gbps[fabric.uplinks].max()
+        slow_us = _PATIENCE * times.alone_us / least_share + 2 * scenario.step_us
+        busiest_us = np.bincount(routes.data.ravel() + 1, hop_us.ravel()).max() / least_share
+        limit_us = (traffic.earliest_start_us(slow_us) + slow_us).max() + _PATIENCE * busiest_us
+        limit_us += _LEAST_LIMIT_US + max((change.at_us for change in fabric.schedule), default=0)
+    schedule = schedule_of(traffic, queue_pair, times, float(network.step_us), pooled)
+    slots = None
+    if forwarding is None and on_cpu():
+        slots = slots_for(traffic, schedule, routes, times.alone_us, network)
+    hosts: Any = np.asarray(len(fabric.hosts))
+    limit: Any = np.asarray(min(limit_us, MAX_TIME_US), float)
+    routes, forwarding = jax.tree.map(_with_stand_in, (routes, forwarding))
+    return Model(network, schedule, routes, hosts, limit, forwarding, Skipping(working_set=slots))
 
 
 def connect(
@@ -86,12 +112,16 @@ def connect(
     ecmp_seed: int = 0,
     step_us: float = 4.0,
 ) -> tuple[Network, Paths]:
-    """What `init` takes, for orders of your own: for each pair, a connection."""
-    pairs = Traffic.of(src, dst, 1, queue_pair=OWN_QUEUE_PAIR)
+    """What `init` takes, for orders of your own: for each pair, a connection on the routes that
+    `simulate` gives a message between them. A pair that is repeated takes its next queue pair.
+    """
+    pairs = Traffic.of(src, dst, 1)
+    repeats = pd.Series(pairs.src).groupby(pairs.src << 32 | pairs.dst).cumcount().to_numpy()
+    pairs = pairs.replace(queue_pair=repeats)
     scenario = Scenario(fabric, pairs, nic=nic, ecmp_seed=ecmp_seed, step_us=step_us)
     routes = route(scenario)
-    network, forwarding = forward(Network.of(fabric, scenario.nic, step_us), [scenario], [routes])
-    return network, Paths.of(network, routes, forwarding)
+    network, forwarding = to_device(forward([scenario], [routes]))
+    return network, _paths_of(network, routes, forwarding)
 
 
 def per_port(scenario: Scenario, setting: Setting, spelled_out: bool = False) -> Setting:
@@ -149,12 +179,14 @@ def route(scenario: Scenario, up: Up | None = None) -> Routes:
 
 
 def forward(
-    network: Network, scenarios: Sequence[Scenario], routes: Sequence[Routes]
+    scenarios: Sequence[Scenario], routes: Sequence[Routes]
 ) -> tuple[Network, Forwarding | None]:
-    """The network with its trunks and its links' states, and the forwarding of the messages of
+    """The network, with its trunks and its links' states, and the forwarding of the messages of
     these scenarios, one after another. They share a fabric, and have these routes at time 0.
     """
-    fabric = scenarios[0].fabric
+    fabric, nic, step_us = scenarios[0].fabric, scenarios[0].nic, scenarios[0].step_us
+    halvings = np.ceil(np.log2(step_us / longest_step_us(fabric))).clip(0, _MOST_HALVINGS)
+    network = network_of(fabric, nic, step_us / 2**halvings)
     links_up, state = link_states(fabric)
     if len(links_up) == 1 and fabric.routing == "ecmp":
         return network, None
@@ -171,10 +203,10 @@ def forward(
     dst = np.concatenate([each.traffic.dst for each in scenarios])
     if fabric.routing != "ecmp" and (found := trunks_of(fabric, data, dst, links_up)):
         trunk, adaptive = found.trunk, fabric.routing == "adaptive"
-        network = network.replace(trunks=Trunks.of(found.lanes, hops, adaptive))
+        network = with_trunks(network, found.lanes, hops, adaptive)
     forwarding = Forwarding(data, ack, trunk)
     if any((each != each[0]).any() for each in jax.tree.leaves(forwarding)):
-        return network.replace(link_state=to_device(state)), forwarding
+        return network.replace(link_state=state), forwarding
     return network, None if trunk is None else jax.tree.map(lambda each: each[:1], forwarding)
 
 
@@ -182,52 +214,14 @@ def _lasting(scenario: Scenario) -> np.ndarray:
     """The messages that ride a queue pair which outlives them."""
     traffic = scenario.traffic
     return (
-        scenario.nic.behaviours.lasting_queue_pairs
+        scenario.nic.lasting_queue_pairs
         & (traffic.queue_pair != OWN_QUEUE_PAIR)
         & (traffic.src != traffic.dst)
     )
 
 
-def build_anew(scenario: Scenario, pool_scale: int = 1, pooled: bool = True) -> Model:
-    """Unless `pooled`, each lone message has a connection to itself, and none can be crowded."""
-    fabric, traffic, routes = scenario.fabric, scenario.traffic, route(scenario)
-    columns = pd.DataFrame(np.column_stack([traffic.queue_pair, routes.data, routes.ack]))
-    queue_pair = np.where(_lasting(scenario), columns.groupby(list(columns)).ngroup(), NONE)
-
-    least_share = min((c.share for c in fabric.schedule if c.share > 0), default=1)
-    rate = np.append(fabric.port_gbps * BYTES_PER_US_PER_GBPS * scenario.nic.efficiency, np.inf)
-    hop_us = traffic.bytes[:, None] / rate[routes.data]
-    wires_us = 2 * np.append(fabric.port_delay_us, 0)[routes.data].sum(axis=1)
-    wires_us += (scenario.nic.packet_bytes / rate[routes.data]).sum(axis=1)
-    times = Durations(
-        np.maximum(hop_us.max(axis=1), traffic.paced_us),
-        wires_us + scenario.nic.startup_us * traffic.crosses,
-    )
-    halvings = np.ceil(np.log2(scenario.step_us / longest_step_us(fabric)))
-    step_us = scenario.step_us / 2 ** halvings.clip(0, _MOST_HALVINGS)
-    network, forwarding = forward(Network.of(fabric, scenario.nic, step_us), [scenario], [routes])
-    limit_us = scenario.limit_us
-    if limit_us is None:
-        if forwarding and len(fabric.uplinks):  # another path may be slower
-            least_share *= fabric.gbps[fabric.uplinks].min() / fabric.gbps[fabric.uplinks].max()
-        slow_us = _PATIENCE * times.alone_us / least_share + 2 * scenario.step_us
-        busiest_us = np.bincount(routes.data.ravel() + 1, hop_us.ravel()).max() / least_share
-        limit_us = (traffic.earliest_start_us(slow_us) + slow_us).max() + _PATIENCE * busiest_us
-        limit_us += _LEAST_LIMIT_US + max((change.at_us for change in fabric.schedule), default=0)
-    schedule = Schedule.of(traffic, queue_pair, times, step_us, pool_scale, pooled)
-    skipping = Skipping()
-    if forwarding is None and on_cpu():
-        skipping = Skipping.of_idle(traffic, schedule, routes, times.alone_us, network.ports)
-    return Model(
-        network=network,
-        schedule=schedule,
-        routes=jax.tree.map(_with_stand_in, routes),
-        hosts=to_device(len(fabric.hosts)),
-        limit_us=to_device(float(min(limit_us, MAX_TIME_US))),
-        forwarding=jax.tree.map(_with_stand_in, forwarding),
-        skipping=skipping,
-    )
+def _with_stand_in(ports: np.ndarray) -> np.ndarray:
+    return np.insert(ports, ports.shape[-2], NO_PORT, axis=-2)
 
 
-def _with_stand_in(ports: np.ndarray) -> Array:
-    return to_device(np.insert(ports, ports.shape[-2], NO_PORT, axis=-2))
+_paths_of = jax.jit(paths_of)

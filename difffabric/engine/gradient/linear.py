@@ -4,7 +4,6 @@ JAX lets a function have a rule for forward mode or one for reverse mode, but no
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +12,8 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
+
+from difffabric.engine.compiling import one_by_one
 
 Map = Callable[[Any, list[Array]], list[Array]]  # of constants, and of a vector's parts
 
@@ -54,7 +55,10 @@ def _batched(operands: Sequence[Array], axes: Sequence[Any], *, maps: _Maps) -> 
         jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
         for x, axis in zip(operands[maps.constants :], axes[maps.constants :], strict=True)
     ]
-    mapped = partial(jax.vmap, in_axes=([*axes[: maps.constants]], 0))
+
+    def mapped(function: Map) -> Map:
+        return jax.vmap(one_by_one(function), in_axes=([*axes[: maps.constants]], 0))
+
     outputs = tuple(ShapedArray((size, *each.shape), each.dtype) for each in maps.outputs)
     maps = _Maps(mapped(maps.forward), mapped(maps.transpose), maps.constants, outputs)
     return _linear.bind(*operands[: maps.constants], *vector, maps=maps), [0] * len(outputs)

@@ -1,1 +1,0 @@
-"""A message graph as a source of messages for the step."""

@@ -1,1 +1,0 @@
-"""Work that cannot change a run's answer: quiet time, and idle connections and ports."""
