@@ -74,7 +74,8 @@ def simulate(
         if progress is None:
             return loop.run(bare, knobs, seed, law, exact, rows, differentiable)
         kind = loop.gradient_of(law, exact, differentiable)
-        return _watched(bare, *loop.compiled_begin(bare, knobs, seed, law, kind, rows), progress)
+        graph, run = loop.compiled_begin(bare, knobs, seed, law, kind, rows)
+        return _watched(bare, graph, run, progress)
 
     result = once()
     while not (is_traced := isinstance(result.outcome, Tracer)) and _lacks_room(result):

@@ -3,8 +3,7 @@
     python experiments/benchmark.py [--ns3 BINARY] [--release CHECKOUT] [PART...]
 
 By default it runs `PARTS`, and with a release's checkout `BESIDE_RELEASE` too. Every measurement is
-a fresh process with no compilation cache. It runs unchanged on an accelerator, for which `widths`
-is meant. `h100` needs the plug-in that benchmark_h100.py names.
+a fresh process with no compilation cache. `h100` needs the plug-in that benchmark_h100.py names.
 """
 
 import argparse
@@ -18,12 +17,12 @@ from pathlib import Path
 
 import benchmark_release
 import pandas as pd
+from benchmark_process import ROOT, held_to, python
 from scipy.stats import gmean
 
 import difffabric
 from difffabric.formats.ns3.export import ns3_files
 
-ROOT = Path(__file__).parent.parent
 # Seconds for one run under `hpcc`, measured with the reference on one core of a 2.6 GHz Xeon.
 NS3_S = {
     "reference/incast-8": 0.47,
@@ -46,26 +45,17 @@ LARGE = [case for case in NS3_S if "large" in case]
 RATIOS = ("times_ns3", "times_recorded")
 
 
-def held_to(cores):
-    """What a child process calls first. Only Linux can hold a process to its cores."""
-    if hasattr(os, "sched_getaffinity"):
-        return lambda: os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
-    return None
-
-
 def measure(what, *arguments, cores=1):
-    command = [sys.executable, Path(__file__).with_name("benchmark_probes.py"), what, *arguments]
-    uncached = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-    ended = subprocess.run(
-        command, env=uncached, preexec_fn=held_to(cores), stdout=subprocess.PIPE, check=True
-    )
-    return json.loads(ended.stdout)
+    probes = Path(__file__).resolve().with_name("benchmark_probes.py")
+    return json.loads(python(probes, what, *arguments, cores=slice(cores)).printed)
 
 
 def seconds(command, repeats, **options):
     def once():
         began = time.perf_counter()
-        subprocess.run(command, check=True, capture_output=True, preexec_fn=held_to(1), **options)
+        subprocess.run(
+            command, check=True, capture_output=True, preexec_fn=held_to(slice(1)), **options
+        )
         return time.perf_counter() - began
 
     return min(once() for _ in range(repeats))
@@ -172,9 +162,8 @@ def huge(_):
     show("16,384 GPUs on two cores", pd.DataFrame([measure("whole", "dense-16384", cores=2)]))
 
 
-def widths(_):
-    rows = {width: measure("wide", "all-to-all", str(width)) for width in (1, 16, 256, 4096)}
-    show("Runs a second against the batch's width", pd.DataFrame(rows).T)
+def vmap(_):
+    show("A user's vmap over 256 settings", each("vmapped", [SMALL[0], SMALL[3]]), "over_sweep")
 
 
 def h100(_):
@@ -182,33 +171,47 @@ def h100(_):
     subprocess.run([sys.executable, Path(__file__).with_name("benchmark_h100.py")], check=True)
 
 
+def ratios(release, probe):
+    sources = {case: ROOT / case / "scenario.toml" for case in SMALL}
+    tables = {k: benchmark_release.probed(release, probe, each) for k, each in sources.items()}
+    table = pd.DataFrame({case: each.unstack() for case, each in tables.items()}).T
+    show(probe, table, ("first_s", "ratio"), ("later_s", "ratio"))
+
+
+def runs(release):
+    ratios(release, "one_run")
+
+
+def gradients(release):
+    ratios(release, "one_gradient")
+
+
 def tune(release):
-    for example in ("incast", "all-to-all"):
-        table = benchmark_release.tuned(release, example, ("uncached_s", "cached_s"))
-        show(f"{example}: tune", table)
-
-
-def compiling(release):
-    for probe in ("one_run", "one_gradient"):
-        show(f"all-to-all: {probe}", benchmark_release.probed(release, probe, "all-to-all"))
-
-
-def dense(release):
-    show("dense-1024: one run", benchmark_release.probed(release, "one_run", "dense-1024"))
+    table = benchmark_release.tuned(release, "all-to-all", ("uncached_s", "cached_s"))
+    show("all-to-all: tune", table)
 
 
 def dense_tune(release):
     show("dense-1024: tune", benchmark_release.tuned(release, "dense-1024", ("uncached_s",)))
 
 
+def moe_tune(release):
+    source = ROOT / "experiments/data/moe-64-gpus.toml"
+    show("64 GPUs: tune", benchmark_release.tuned(release, source, ("uncached_s",)))
+
+
+def huge_run(release):
+    show("dense-16384: a run", benchmark_release.probed(release, "only_run", "dense-16384"))
+
+
 def by_name(*parts):
     return {each.__name__: each for each in parts}
 
 
-BESIDE_RELEASE = by_name(tune, compiling, dense, dense_tune)
+BESIDE_RELEASE = by_name(runs, gradients, tune, dense_tune, moe_tune, huge_run)
 PARTS = by_name(small, large, sweep, gradient, memory, scale, routing, growth, messages, bound)
-PARTS |= by_name(start, huge)
-ON_REQUEST = by_name(widths, h100)
+PARTS |= by_name(start, huge, vmap)
+ON_REQUEST = by_name(h100)
 
 if __name__ == "__main__":
     every = PARTS | BESIDE_RELEASE | ON_REQUEST

@@ -92,13 +92,33 @@ def sweep(folder):
     }
 
 
+def vmapped(folder):
+    """Seconds of CPU time, once compiled."""
+    scenario = difffabric.load(Path(folder, "scenario.toml"))
+    settings = random_settings(scenario)
+    together = jax.jit(jax.vmap(lambda setting: difffabric.simulate(scenario, setting).cost_us))
+    uses = {
+        "vmap_s": partial(together, batch.stack(settings)),
+        "sweep_s": partial(difffabric.sweep, scenario, settings),
+    }
+    times = {name: [] for name in uses}
+    for name in [*uses] * 4:
+        began = time.process_time()
+        jax.block_until_ready(uses[name]())
+        times[name].append(time.process_time() - began)
+    least = {name: min(each) for name, each in times.items()}
+    return least | {"over_sweep": least["vmap_s"] / least["sweep_s"]}
+
+
 def cost_of(member, model):
     return difffabric.run(model, *member).cost_us
 
 
-def wide(folder, width):
+def wide(folder, width, order=None):
     """Random settings, so many under one `vmap`; a width of 1 takes them one after another."""
     scenario, width = difffabric.load(Path(folder)), int(width)
+    if order == "any order":
+        compiling.options().pop("xla_gpu_exclude_nondeterministic_ops", None)
     settings, count = batch.stack(random_settings(scenario)), 16 if width == 1 else width
     members = (batch.take(settings, np.arange(count) % SETTINGS), np.arange(count))
     costs = partial(batch.spread, cost_of, members, difffabric.build(scenario), width=width)
@@ -143,7 +163,7 @@ def gradient_memory(megabytes):
 
 def end_to_end(make):
     """Loading and routing; then one run, apart from its compilation."""
-    load_s, (scenario, model) = timed(lambda: (made := make(), difffabric.build(made, skip="idle")))
+    load_s, (scenario, model) = timed(lambda: (made := make(), difffabric.build(made)))
     lower = partial(difffabric.run.lower, model, scenario.setting)
     compile_s, program = timed(lambda: lower().compile(compiling.options()))
     run_s, result = timed(lambda: program(model, scenario.setting))

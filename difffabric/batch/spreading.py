@@ -75,7 +75,7 @@ def stack(trees: Sequence[Tree]) -> Tree:
 
 def unstack(members: Tree) -> list[Tree]:
     leaves, structure = jax.tree.flatten(members)
-    return [structure.unflatten(each) for each in zip(*leaves, strict=True)]
+    return [jax.tree.unflatten(structure, each) for each in zip(*leaves, strict=True)]
 
 
 def take(members: Tree, index: Any) -> Tree:

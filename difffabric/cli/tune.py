@@ -83,8 +83,10 @@ def command(
     first = cluster.join(join)
     from difffabric import tuning
     from difffabric.batch.processes import by_first
-    from difffabric.batch.spreading import in_background
+    from difffabric.batch.spreading import in_background, run_concurrently
     from difffabric.formats.settings import write_setting
+    from difffabric.report.page import compile_recorded_run
+    from difffabric.tuning.tuner import FIRST_STAGE
 
     if front and len(sources) > 1:
         raise typer.BadParameter("a front is for one INPUT", param_hint="--front")
@@ -116,14 +118,26 @@ def command(
         if out and first:
             write_setting(out / _SO_FAR, setting, force=True)
 
+    has_run = threading.Event()
     with _ended_like_ctrl_c(), output.progress() as update:
 
         def report(done: float, stage: str) -> None:
+            if stage != FIRST_STAGE:
+                has_run.set()
             if first:
                 update(done, f"Tuning: {stage}")
 
+        def prepare_report() -> None:
+            """On the core that waits for the gradient, once it has compiled the runs."""
+            if first and out and has_run.wait():
+                compile_recorded_run(scenarios[0])
+
         search = partial(tuning.retune if retune else tuning.tune, **space, **goal)
-        tuned = search(scenarios, progress=report, on_best=keep)
+        try:
+            tuning_task = partial(search, scenarios, progress=report, on_best=keep)
+            tuned, _ = run_concurrently([tuning_task, prepare_report])
+        finally:
+            has_run.set()
         table = None
         if front and not tuned.interrupted:
             also, update_front = {"tuned": tuned.best}, partial(report, stage="the front")

@@ -1,7 +1,5 @@
 """The plug for a rate law: what it is shown, and what it must answer."""
 
-from __future__ import annotations
-
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
@@ -82,7 +80,7 @@ class RateLaw(ABC):
         super().__init_subclass__(**options)
         jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
 
-    def configure(self, setting: Setting, nic: Behaviours) -> Any:
+    def configure(self, setting: "Setting", nic: Behaviours) -> Any:
         """What the other methods are given. Work out here whatever a step does not change."""
         return setting
 

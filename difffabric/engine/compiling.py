@@ -1,5 +1,7 @@
 """What differs between a CPU, where a whole loop is one kernel, and an accelerator."""
 
+import ctypes
+import platform
 import warnings
 from collections.abc import Callable
 from functools import cache, wraps
@@ -49,6 +51,7 @@ def jit(function: Callable[..., Any], static_argnames: tuple[str, ...] = ()) -> 
 
     @cache
     def outermost() -> Callable[..., Any]:  # not at import, which must not start the back end
+        _return_memory_after_compiling()
         return jax.jit(function, static_argnames=static_argnames, compiler_options=options())
 
     @wraps(function)
@@ -56,6 +59,18 @@ def jit(function: Callable[..., Any], static_argnames: tuple[str, ...] = ()) -> 
         return (inner if is_traced(arguments, named) else outermost())(*arguments, **named)
 
     return call
+
+
+@cache
+def _return_memory_after_compiling() -> None:
+    """glibc keeps what the compiler has freed: half a GiB for each gradient."""
+
+    def trim(event: str, duration_secs: float, **_: str | int) -> None:
+        if event.endswith("backend_compile_duration") and duration_secs > 1:
+            ctypes.CDLL(None).malloc_trim(0)
+
+    if platform.libc_ver()[0] == "glibc":
+        jax.monitoring.register_event_duration_secs_listener(trim)
 
 
 def one_by_one(function: Callable[..., Any]) -> Callable[..., Any]:

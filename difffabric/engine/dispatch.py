@@ -10,7 +10,7 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Int
 
 from difffabric.engine.clock import BLOCK_US, Time
-from difffabric.engine.indexing import Table, Tree, only_if, take, where, where_in
+from difffabric.engine.indexing import Table, Tree, computed_once, only_if, take, where, where_in
 from difffabric.engine.orders import Posts, by_row, in_turn, open_queue_pairs, post
 from difffabric.engine.paths import paths_at, paths_of
 from difffabric.engine.types import (
@@ -224,13 +224,14 @@ def post_ready(
 
     start = (opened + gap_us).later(earliest)
     start = stop_gradient(start) if state.gradient == "stable" else start
-    wait_us = start - now + ~local * network.startup_us
+    until_us, local = computed_once((start - now, local))
+    wait_us = until_us + ~local * network.startup_us
     soon = local | (wait_us <= network.step_us)
-    posted = jax.lax.associative_scan(jnp.logical_and, ready & soon)
+    posted = computed_once(jax.lax.associative_scan(jnp.logical_and, ready & soon))
     next_in_turn = turn == posted.sum(axis=0)
     next_us = stop_gradient(jnp.where(next_in_turn & ready, wait_us, NEVER_US).min())
 
-    filled, lead_us = by_row(state, posted), local * (start - now)
+    filled, lead_us = by_row(state, posted), local * until_us
     late_us = stop_gradient(-wait_us[0] * posted[0] * ~local)
     stalled_us = (late_us > network.step_us) * ~fresh[0] * jnp.minimum(late_us, chains.dry_us)
     progress = progress.replace(

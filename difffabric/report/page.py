@@ -77,6 +77,11 @@ def run_page(diagnosis: Diagnosis) -> str:
     )
 
 
+def compile_recorded_run(scenario: Scenario) -> None:
+    """What `tuning_page` will need, by a run that ends at once."""
+    simulate(scenario.replace(limit_us=1e-3), record=True, pad=True)
+
+
 def sensitivity_page(found: Sensitivity) -> str:
     """The report of `sensitivity --out`."""
     rows = found.table.head(_MOST_ROWS).drop(columns="index")

@@ -31,6 +31,7 @@ from difffabric.tuning.tuned import Tuned
 from difffabric.tuning.verdict import Verdict
 
 METHODS = ("gradient", "descent", *BASELINES)
+FIRST_STAGE = "compiling a run"
 _DESCENT_SHARE = 0.75  # of the search's runs; the polish gets the rest
 _SAMPLES = 4  # of every case, which the steps of a search meet in turn
 
@@ -139,7 +140,7 @@ def begin(
     began, count, descends = time.perf_counter(), len(problem.cases), method not in BASELINES
 
     def started() -> Search:
-        report(0, "compiling a run")
+        report(0, FIRST_STAGE)
         draws = draw(problem, [*range(count)] * _SAMPLES, random)
         samples = [draws[first : first + count] for first in range(0, len(draws), count)]
         run = batch.Run(draws[0].models[0], for_engine(problem, problem.scenarios[0], None), 0)

@@ -8,7 +8,7 @@ from sync_support import WORKERS
 
 import difffabric
 from difffabric import Traffic, sync
-from difffabric.fabric.builders import star
+from difffabric.fabric.builders import leaf_spine, star
 from difffabric.sync.env import workers
 from difffabric.sync.env.cluster import StepTimes
 from difffabric.sync.env.episode import Push
@@ -88,7 +88,7 @@ def test_a_harsh_setting_slows_an_incast_of_pushes():
 def test_background_traffic_repeats_and_slows_the_pushes_that_it_meets():
     later = fabric().background
     at_once = later.schedule.replace(start_us=jnp.zeros_like(later.schedule.start_us))
-    busy = fabric().replace(background=later.of(at_once, later.paths))
+    busy = fabric().replace(background=later.on(at_once, later.paths))
     step_ms = np.array(APART) / 10
     slowed, quiet = (np.diff(times_ms(each, step_ms))[-4:] for each in (busy, fabric()))
     delay_ms = slowed[:, 2] - quiet[:, 2]
@@ -109,3 +109,22 @@ def test_the_replay_for_codesign_spends_as_long_on_the_network_as_the_run_did():
     replay = Replay.of(sync.FabricNetwork.of(star(6), SIZE, servers=2), PUSHES)
     replayed_us = jax.jit(Replay.network_us, static_argnums=3)(replay, log, setting, "sampled")
     assert replayed_us == pytest.approx(1000 * spent_ms, rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("routing", ["ecmp", "spray"])
+def test_pulls_take_as_long_as_in_a_scenario_under_the_fabrics_routing(routing):
+    fabric = leaf_spine(2, 4, spines=4).replace(routing=routing)
+    network = sync.FabricNetwork.of(fabric, 8e6, servers=4, setting="pfc-only")
+    pulls = network.site.exchange
+    pulls = Traffic.of(pulls.src[:16], pulls.dst[:16], pulls.bytes[:16], queue_pair=0)
+    finish_us = difffabric.simulate(network.site.scenario(pulls, "pfc-only")).finish_us
+
+    @jax.jit
+    def first_pull_ms(network):
+        start = jnp.zeros((2, 4), bool).at[0].set(True)
+        state = network.order(network.init(4, jax.random.key(0)), start, start & False)
+        return network.advance(state, 100.0)[1]
+
+    first_us = np.reshape(finish_us, (4, 4)).max(axis=1).min()
+    assert 1000 * float(first_pull_ms(network)) == pytest.approx(float(first_us), rel=0.01)
