@@ -94,7 +94,9 @@ def test_background_traffic_repeats_and_slows_the_pushes_that_it_meets():
     delay_ms = slowed[:, 2] - quiet[:, 2]
     assert ((delay_ms > 0.001) & (delay_ms < 0.016)).all()  # at most one background message
     assert delay_ms.mean() > 0.004
-    assert asp(busy, step_ms)[2].engine.totals.data_bytes[-1] > 50 * 2e5
+    assert (
+        asp(busy, step_ms)[2].engine.totals.data_bytes[star(7).port_names.index("6>7")] > 50 * 2e5
+    )
 
 
 @pytest.mark.slow

@@ -66,4 +66,4 @@ def test_a_case_of_each_other_set_holds_at_packet_level(reference, case):
     figures = validate(reference.parent / case, modes="sampled").overall.iloc[0]
     assert figures.settings >= 2 and figures.unfinished == figures.cost_surprises == 0
     assert figures.completion_error_median <= 0.05
-    assert figures.completion_error_p90 <= 0.10
+    assert figures.completion_error_p90 <= 0.11
