@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from difffabric.batch.sizing import width
-from difffabric.batch.spreading import lanes, run_concurrently, spread, stack, unstack
+from difffabric.batch.spreading import lanes, spread, stack, unstack
 from difffabric.control.law import RateLaw
 from difffabric.control.setting import Setting
 from difffabric.engine import loop
@@ -128,7 +128,7 @@ def _by_shape(
     cost: int,
     static: dict[str, Hashable],
 ) -> list[Any]:
-    """Runs of one shape share a program. Two programs compile side by side."""
+    """Runs of one shape share a program. One compiles at a time, which bounds the memory."""
     groups, answers, shape_of = defaultdict(list), dict[int, Any](), _once_each(_shape)
     for place, run in enumerate(runs):
         groups[shape_of(run.model), shape_of(run.setting), np.shape(run.weights)].append(place)
@@ -140,13 +140,15 @@ def _by_shape(
 
         models = shared or stack([runs[place].model for place in places])
         setting, *others = stack([runs[place][1:] for place in places])
-        members = None if shared else models, for_model(setting, models, batched=True), *others
+        setting, bare = for_model(setting, models, batched=True), models._replace(origin=None)
+        own, shared = (None, bare) if shared else (bare, None)
+        members = own, setting, *others
         stacked = spread(
             _member, members, shared, law, width=width, progress=report, program=program, **static
         )
         answers.update(zip(places, unstack(stacked), strict=True))
 
-    def run_alike(places: list[int]) -> None:
+    for places in groups.values():
         first = runs[places[0]]
         at_once = widest and max(runs_at_once(first, law, widest) // cost, 1)
         is_shared = not widest and all(runs[place].model is first.model for place in places)
@@ -154,8 +156,6 @@ def _by_shape(
         most = max(_STACK_BYTES // run_bytes, (at_once or 1) * len(lanes()))
         for start in range(0, len(places), most):
             run_together(places[start : start + most], first.model if is_shared else None, at_once)
-
-    run_concurrently([partial(run_alike, places) for places in groups.values()])
     return [answers[place] for place in range(len(runs))]
 
 

@@ -32,7 +32,8 @@ def size_class(count: float, least: int = _LEAST_PADDED) -> int:
 def fitted(model: Model, like: Model | None = None) -> Model:
     """In the size `like`; or without the ports that it leaves idle, if there are many."""
     if like is not None:
-        model = next(_all_padded([narrowed(model) if like.origin else model, like]))
+        alike = [narrowed(model), like] if like.origin else [*map(_with_origin, (model, like))]
+        model = next(_all_padded(alike))
         return model if model.schedule.reopens else model._replace(skipping=like.skipping)
     ports = model.network.ports
     if ports > _LEAST_SAVED and _ports_in_use(model)[1] <= min(0.6 * ports, ports - _LEAST_SAVED):
@@ -216,6 +217,11 @@ def _all_padded(models: Sequence[Model]) -> Iterator[Model]:
         raise InputError("scenarios can be stacked only if their NICs and routing behave alike")
     largest = jax.tree.map(_largest, *models)
     return (_padded(each, largest) for each in models)
+
+
+def _with_origin(model: Model) -> Model:
+    origin: Any = np.arange(model.network.ports), np.asarray(model.schedule.connections)
+    return model._replace(origin=Origin(*origin))
 
 
 def _ports_in_use(model: Model) -> tuple[np.ndarray, int]:

@@ -5,7 +5,9 @@ import pytest
 import small
 from compiles import compilations
 
-from difffabric import Scenario, Traffic, run, simulate
+from difffabric import Scenario, Traffic, batch, build, run, simulate
+from difffabric.control.laws import law_of
+from difffabric.engine.padding import fitted
 from difffabric.fabric import star
 from difffabric.tuning.evaluation import draw, whole_run
 from difffabric.tuning.objectives import Objective
@@ -51,3 +53,13 @@ def test_the_tuner_runs_an_edited_scenario_with_the_same_program_and_its_own_arr
     with compilations() as seen:
         larger, *_ = tuners_run(LARGER)
     assert (len(larger.finish_us), len(larger.port_peak_kb), seen) == (7, 18, [])
+
+
+@pytest.mark.slow
+def test_a_model_fitted_to_a_plain_larger_one_gives_its_own_arrays():
+    scenario = small.incast()
+    model = fitted(build(scenario), like=build(LARGER))
+    (padded,) = batch.run_many([batch.Run(model, scenario.setting, 0)], law_of("sampled"))
+    plain = simulate(scenario)
+    for name in ("finish_us", "port_peak_kb"):
+        np.testing.assert_allclose(getattr(padded, name), getattr(plain, name), rtol=1e-3)
