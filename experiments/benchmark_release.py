@@ -28,9 +28,9 @@ def timed(function):
 
 
 def first_and_later(function):
-    """A later call is the quickest in half a second."""
+    """A later call is the quickest of five, or of as many as take half a second."""
     first_s, later = timed(function), [timed(function)]
-    while sum(later) < 0.5:
+    while len(later) < 5 or sum(later) < 0.5:
         later.append(timed(function))
     return {"first_s": first_s, "later_s": min(later)}
 
