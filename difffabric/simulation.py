@@ -55,7 +55,7 @@ def simulate(
     `grad`; by default a smooth law gets one. The `"stable"` gradient follows the cost's trend. The
     `"exact"` one is the derivative, ripples and all. `record` adds time series.
     `progress` is called now and then with the share that is done. Without `skip`,
-    every tick is a step of every connection and port, which is slow and serves as a check.
+    every tick is a step of every connection, which is slow and serves as a check.
     With `pad` or `progress`, a small scenario is padded to one of a few sizes, so that similar
     ones share a compiled program.
     """

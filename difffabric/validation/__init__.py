@@ -7,9 +7,10 @@ from pathlib import Path
 import pandas as pd
 
 from difffabric.control.law import RateLaw
+from difffabric.control.laws import MODES
 from difffabric.files import PathLike
 from difffabric.validation.hardware import against_hardware
-from difffabric.validation.packet_level import MODES, Validation, against_packet_level
+from difffabric.validation.packet_level import Validation, against_packet_level
 
 __all__ = ["MODES", "Validation", "validate"]
 

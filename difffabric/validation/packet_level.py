@@ -10,14 +10,13 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from difffabric.control.law import RateLaw
-from difffabric.control.laws import LAWS, law_of
+from difffabric.control.laws import LAWS, MODES, law_of
 from difffabric.engine.results import SCALARS
 from difffabric.errors import InputError
 from difffabric.files import PathLike
 from difffabric.formats.reference import Case, case_folders, read_case
 from difffabric.sweeps.running import sweep
 
-MODES = ("sampled", "smooth", "classic")
 SURPRISE = 1.5  # a true cost this many times the forecast would mislead a tuner
 PAUSED_SHARE = 0.001  # of the hosts' time, which costs 1%; with less, a run counts as unpaused
 _LEAST_RANKED = 3
