@@ -31,4 +31,5 @@ from .sweeps.running import sweep as sweep
 from .traffic.graph import Traffic as Traffic
 from .tuning.sensitivities import sensitivity as sensitivity
 from .tuning.tuner import tune as tune
+from .unmodelled import ignoring as ignoring
 from .validation import validate as validate

@@ -104,6 +104,9 @@ class Scenario:
             kept["sources"] = ()
         return type(self)(**kept | changes)
 
+    def with_cautions(self, cautions: Sequence[str]) -> Self:
+        return self.replace(cautions=(*self.cautions, *cautions)) if cautions else self
+
     def port_groups(self, by: By) -> list[str]:
         """The speed, tier or name of each port that marks, as a setting spells it."""
         fabric, marks = self.fabric, self.fabric.marks

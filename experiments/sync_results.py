@@ -11,7 +11,6 @@ import jax
 import pandas as pd
 
 from difffabric import sync
-from difffabric.files import write_csv
 from difffabric.formats.settings import read_setting, write_setting
 from difffabric.sync.env.episode import TUNING_EPISODES, Entrant, Purpose
 from difffabric.sync.evaluation import search
@@ -19,6 +18,7 @@ from difffabric.sync.evaluation.ablations import ABLATIONS, Ablated
 from difffabric.sync.evaluation.baselines import catalog
 from difffabric.sync.evaluation.comparison import Comparison
 from difffabric.sync.evaluation.judging import judge
+from difffabric.writing import write_csv
 
 SEEDS = (0, 1, 2)  # of training
 CLUSTERS, CLUSTER_SEED = 64, 2020

@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from difffabric import files
+from difffabric import files, writing
 from difffabric.errors import InputError
 from difffabric.formats.text.csv_table import read_table
 
@@ -15,14 +15,14 @@ def test_a_file_over_the_limit_is_refused_unread(tmp_path):
 
 def test_earlier_results_stay_unless_forced(tmp_path):
     path = tmp_path / "new" / "result.txt"
-    files.write_text(path, "first")
+    writing.write_text(path, "first")
     with pytest.raises(InputError, match="--force"):
-        files.write_text(path, "second")
+        writing.write_text(path, "second")
     assert path.read_text() == "first"
-    files.write_text(path, "second", force=True)
+    writing.write_text(path, "second", force=True)
     assert path.read_text() == "second"
     with pytest.raises(InputError, match="not a folder"):
-        files.claim([path / "below"])
+        writing.claim([path / "below"])
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path, monkeypatch):
@@ -35,13 +35,13 @@ def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path, monkeypatch):
 
     monkeypatch.setattr(type(path), "write_bytes", fill_the_disk)
     with pytest.raises(InputError, match="No space left"):
-        files.write_text(path, "new", force=True)
+        writing.write_text(path, "new", force=True)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
 
 
 def test_a_disk_that_fills_half_way_leaves_every_old_file(tmp_path, monkeypatch):
     paths = [tmp_path / "a.txt", tmp_path / "b.txt"]
-    files.write_files(dict.fromkeys(paths, "old"))
+    writing.write_files(dict.fromkeys(paths, "old"))
 
     def room_for_one(self, data):
         if "b.txt" in self.name:
@@ -50,12 +50,12 @@ def test_a_disk_that_fills_half_way_leaves_every_old_file(tmp_path, monkeypatch)
 
     monkeypatch.setattr(type(tmp_path), "write_bytes", room_for_one)
     with pytest.raises(InputError, match=r"b\.txt: cannot be written: No space left"):
-        files.write_files(dict.fromkeys(paths, "new"), force=True)
+        writing.write_files(dict.fromkeys(paths, "new"), force=True)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old", "old"]
 
 
 def test_names_are_no_formulas_in_a_csv_and_read_back(tmp_path):
     frame = pd.DataFrame({"id": ["=1+1", "@a", "plain"], "src": [-1, 2, 3]})
-    files.write_csv(tmp_path / "out.csv", frame)
+    writing.write_csv(tmp_path / "out.csv", frame)
     assert (tmp_path / "out.csv").read_text() == "id,src\n'=1+1,-1\n'@a,2\nplain,3\n"
     assert list(read_table(tmp_path / "out.csv", ["id", "src"])["id"]) == list(frame["id"])

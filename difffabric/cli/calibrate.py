@@ -8,7 +8,7 @@ import typer
 
 from difffabric.cli import output, shared
 from difffabric.errors import at, warn
-from difffabric.files import csv_text, write_files
+from difffabric.writing import csv_text, write_files
 
 if TYPE_CHECKING:
     from difffabric.calibration.calibrate import Calibration
@@ -29,6 +29,7 @@ def command(
     as_dcqcn: shared.AsDcqcn = False,
     out: shared.Out = None,
     force: shared.Force = False,
+    ignore: shared.Ignore = None,
     json: shared.Json = False,
     no_fit: Annotated[
         bool, typer.Option("--no-fit", help="Only compare, with the scenario as it stands.")

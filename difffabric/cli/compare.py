@@ -8,7 +8,7 @@ import typer
 
 from difffabric.cli import output, shared
 from difffabric.errors import InputError
-from difffabric.files import csv_text, write_files
+from difffabric.writing import csv_text, write_files
 
 VERSION = 1
 _FILES = ("summary.json", "comparison.csv", "runs.csv", "comparison.png")
@@ -32,6 +32,7 @@ def command(
     seed: shared.Seed = 0,
     out: shared.Out = None,
     force: shared.Force = False,
+    ignore: shared.Ignore = None,
     json: shared.Json = False,
 ) -> None:
     """Set variants of a scenario side by side: other files, laws, routings or fabrics.

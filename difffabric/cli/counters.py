@@ -33,6 +33,7 @@ def command(
     topology: shared.TopologyOption = None,
     traffic: shared.TrafficOption = None,
     as_dcqcn: shared.AsDcqcn = False,
+    ignore: shared.Ignore = None,
     json: shared.Json = False,
 ) -> None:
     """Compare two readings of a NIC's or a switch's counters with the forecast."""

@@ -7,7 +7,8 @@ import typer
 
 from difffabric.cli import output, shared
 from difffabric.errors import unknown
-from difffabric.files import read_text, write_text
+from difffabric.files import read_text
+from difffabric.writing import write_text
 
 
 def command(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from difffabric.cli import output, shared
-from difffabric.files import write_files
+from difffabric.writing import write_files
 
 if TYPE_CHECKING:
     from difffabric.formats.exports import Export
@@ -42,6 +42,7 @@ def command(
     as_dcqcn: shared.AsDcqcn = False,
     out: shared.Out = None,
     force: shared.Force = False,
+    ignore: shared.Ignore = None,
     json: shared.Json = False,
 ) -> None:
     """Print a setting as a plan to review and apply. No device is touched."""

@@ -6,7 +6,7 @@ import typer
 
 from difffabric.cli import output, shared
 from difffabric.cli import tune_options as options
-from difffabric.files import csv_text, write_files
+from difffabric.writing import csv_text, write_files
 
 VERSION = 1
 _FILES = ("sensitivity.csv", "sensitivity.png", "report.html")
@@ -24,6 +24,7 @@ def command(
     traffic: shared.TrafficOption = None,
     out: shared.Out = None,
     force: shared.Force = False,
+    ignore: shared.Ignore = None,
     json: shared.Json = False,
 ) -> None:
     """Rank links, buffers, thresholds and knobs by their effect. --out adds a picture."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from difffabric import files
+from difffabric import writing
 from difffabric.cli.output import emit as emit
 from difffabric.cli.output import fail_unless_finished as fail_unless_finished
 from difffabric.cli.output import json_text as json_text
@@ -15,6 +15,7 @@ from difffabric.cli.output import note as note
 from difffabric.cli.output import progress as progress
 from difffabric.cli.output import show as show
 from difffabric.cli.output import show_table as show_table
+from difffabric.unmodelled import ignoring
 
 if TYPE_CHECKING:
     from difffabric.formats.settings import Sources
@@ -65,12 +66,28 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 held = ExitStack()  # until the command ends
 
 
+def _ignore(names: list[str] | None) -> None:
+    held.enter_context(ignoring(*names or ()))
+
+
+Ignore = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--ignore",
+        metavar="NAME",
+        callback=_ignore,
+        expose_value=False,
+        help="Go on without something that a file says and the model lacks. Its refusal names it.",
+    ),
+]
+
+
 def claim(out: Path | None, paths: Iterable[Path], force: bool) -> None:
     """Before any work is spent: the folder is this command's, and the files may be written."""
     if out:
-        files.claim(paths := list(paths), force=True)
-        held.enter_context(files.locked(out))
-        files.claim(paths, force)
+        writing.claim(paths := list(paths), force=True)
+        held.enter_context(writing.locked(out))
+        writing.claim(paths, force)
 
 
 def load_input(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from difffabric.cli import output, shared
-from difffabric.files import csv_text, write_files
+from difffabric.writing import csv_text, write_files
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,6 +43,7 @@ def command(
     out: shared.Out = None,
     details: shared.Details = False,
     force: shared.Force = False,
+    ignore: shared.Ignore = None,
     json: shared.Json = False,
 ) -> None:
     """Run a scenario once, and say what delayed each job. --out adds tables and a report."""

@@ -52,6 +52,7 @@ def command(
         typer.Option(metavar="FILE", help="A .csv or .parquet file, or a folder for sweep.csv."),
     ] = None,
     force: shared.Force = False,
+    ignore: shared.Ignore = None,
     json: shared.Json = False,
 ) -> None:
     """Run many settings, seeds or fabrics. With --out, a killed sweep resumes when run again."""

@@ -14,7 +14,7 @@ from difffabric import units
 from difffabric.cli import cluster, output, shared
 from difffabric.cli import tune_options as options
 from difffabric.cli.calibrate import with_evidence
-from difffabric.files import csv_text, write_files
+from difffabric.writing import csv_text, write_files
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -74,6 +74,7 @@ def command(
     join: cluster.Join = None,
     details: shared.Details = False,
     force: shared.Force = False,
+    ignore: shared.Ignore = None,
     json: shared.Json = False,
 ) -> None:
     """Find one DCQCN setting for the INPUTs, and say whether it is worth adopting.

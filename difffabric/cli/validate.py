@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from difffabric.cli import cluster, output, shared
-from difffabric.files import csv_text, write_files
+from difffabric.writing import csv_text, write_files
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from difffabric.cli import output, shared
-from difffabric.files import csv_text, write_files
+from difffabric.writing import csv_text, write_files
 
 if TYPE_CHECKING:
     from difffabric.scenario import Scenario
@@ -30,6 +30,7 @@ def command(
     as_dcqcn: shared.AsDcqcn = False,
     out: shared.Out = None,
     force: shared.Force = False,
+    ignore: shared.Ignore = None,
     json: shared.Json = False,
 ) -> None:
     """Run a setting in your build of HPCC's ns-3, and set the result beside our forecast.

@@ -1,6 +1,7 @@
 """`load`: a scenario from whatever files a user has."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from difffabric import examples
@@ -17,6 +18,7 @@ from difffabric.formats.workloads.traffic_file import read_traffic_file
 from difffabric.scenario import MAX_TIME_US, Scenario
 from difffabric.traffic.nccl import Nccl
 from difffabric.traffic.workload import least_time_us
+from difffabric.unmodelled import ignoring, names_of
 
 _TRAFFIC = (Format.FLOWS, Format.MESSAGES, Format.WORKLOAD, Format.NCCL, Format.CHAKRA)
 _FABRICS = (Format.TOPOLOGY, Format.CABLING)
@@ -39,15 +41,28 @@ def load(
     as_dcqcn: bool = False,
     setting: settings.Sources | None = None,
     nccl: Nccl | None = None,
+    ignore: str | Iterable[str] = (),
 ) -> Scenario:
     """A scenario from a TOML file, a bundled example's name, or an HPCC or SimAI config.
 
     `topology` and `traffic` are files that supply or replace the source's own. `as_dcqcn` reads
     a config as DCQCN, whatever it selects. `setting` replaces the current setting: a `Setting`, a
     preset, a `setting.toml`, or dumps of a NIC and a switch. `nccl` replaces a scenario file's
-    `[nccl]` table.
+    `[nccl]` table. `ignore` names what to go on without, of what the files say and the model lacks.
     """
-    path = located(source)
+    with ignoring(*names_of(ignore)) as left_out:
+        scenario = _read(located(source), topology, traffic, as_dcqcn, nccl)
+        scenario = settings.adopt(scenario, setting)
+    return scenario.with_cautions(left_out)
+
+
+def _read(
+    path: Path,
+    topology: PathLike | None,
+    traffic: PathLike | None,
+    as_dcqcn: bool,
+    nccl: Nccl | None,
+) -> Scenario:
     form = detect(path)
     if form is Format.SCENARIO:
         scenario = read_scenario(path, topology, traffic, nccl)
@@ -69,7 +84,7 @@ def load(
                 f"the traffic needs {least_us / 1e6:,.0f} s or more, over the limit of "
                 f"{MAX_TIME_US / 1e6:,.0f} s: check its units, or shorten it"
             )
-    return settings.adopt(scenario, setting)
+    return scenario
 
 
 def located(source: PathLike) -> Path:

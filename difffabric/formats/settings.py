@@ -3,37 +3,28 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tomli_w
 
 from difffabric.control.laws import EVERY_KNOB, LAW_KNOBS, LAW_OF_PRESET, law_named
 from difffabric.control.setting import Setting
-from difffabric.errors import InputError, at, unknown, warn
-from difffabric.fabric.buffers import set_aside_bytes
-from difffabric.fabric.topology import Fabric
-from difffabric.files import PathLike, read_text, read_toml, write_text
-from difffabric.formats.devices.connectx.dump import Dump, is_dump, read_dump
+from difffabric.errors import InputError, at, unknown
+from difffabric.files import PathLike, read_text, read_toml
+from difffabric.formats.devices.connectx.dump import Dump, is_dump, read_dump, with_nics
 from difffabric.formats.devices.switches import Switch, system_of
-from difffabric.formats.devices.switches.reading import read_thresholds
+from difffabric.formats.devices.switches.reading import with_switches
 from difffabric.formats.ns3 import config as ns3_config
 from difffabric.formats.text.csv_table import numbers, read_table
 from difffabric.scenario import Scenario
 from difffabric.units import in_unit
+from difffabric.unmodelled import ignoring
+from difffabric.writing import write_text
 
 VERSION = 1
 Sources = Setting | PathLike | Sequence[PathLike]
-
-
-class Reading(NamedTuple):
-    """The knobs that one source gives, and what a verdict must repeat about it."""
-
-    values: dict[str, Any]
-    cautions: tuple[str, ...] = ()
-    device: Dump | Switch | None = None
 
 
 def read_setting(sources: Sources | None, scenario: Scenario) -> Setting:
@@ -42,66 +33,61 @@ def read_setting(sources: Sources | None, scenario: Scenario) -> Setting:
 
 
 def adopt(scenario: Scenario, sources: Sources | None) -> Scenario:
-    """The scenario with the sources as its current setting, and with their cautions."""
+    """The scenario with the sources as its current setting, and with their cautions.
+
+    Sources overlay each other in turn. All NICs' dumps take one turn, and so do all switches'.
+    """
     if isinstance(sources, Setting):
         return scenario.replace(setting=sources)
-    for source in [sources] if isinstance(sources, str | os.PathLike) else sources or ():
-        scenario = overlaid(scenario, source, read_source(source, scenario))
-    return scenario
+    paths = [sources] if isinstance(sources, str | os.PathLike) else sources or ()
+    with ignoring() as left_out:
+        readings = [read_source(path, scenario) for path in paths]
+        dumps = [each for each in readings if isinstance(each, Dump)]
+        switches = [each for each in readings if isinstance(each, Switch)]
+        for path, reading in zip(paths, readings, strict=True):
+            if isinstance(reading, dict):
+                with at(path):
+                    setting = scenario.setting.overlaid(reading, scenario)
+                    scenario = scenario.replace(
+                        setting=setting, sources=(*scenario.sources, reading)
+                    )
+            elif dumps and reading is dumps[0]:
+                scenario = with_nics(_knowing(scenario, dumps), dumps)
+            elif switches and reading is switches[0]:
+                scenario = with_switches(_knowing(scenario, switches), switches)
+    return scenario.with_cautions(left_out)
 
 
-def overlaid(scenario: Scenario, source: PathLike, reading: Reading) -> Scenario:
-    for caution in reading.cautions:
-        warn(caution)
-    with at(source):
-        setting = scenario.setting.overlaid(reading.values, scenario)
-        nic, fabric, device = scenario.nic, scenario.fabric, reading.device
-        earlier = [each for each in scenario.sources if not _is_dump_in(each, source)]
-        return scenario.replace(
-            setting=setting,
-            nic=nic.replace(**device.cnp_gap()) if isinstance(device, Dump) else nic,
-            fabric=_with_pfc(fabric, device) if isinstance(device, Switch) else fabric,
-            cautions=scenario.cautions + reading.cautions,
-            sources=(*earlier, device or reading.values),
-        )
-
-
-def _is_dump_in(known: object, file: PathLike) -> bool:
+def _knowing(scenario: Scenario, devices: Sequence[Dump | Switch]) -> Scenario:
     """A file that the scenario names and `--current` names again is one device, with one plan."""
-    return isinstance(known, Dump | Switch) and Path(known.source).resolve() == Path(file).resolve()
+    files = {Path(each.source).resolve(): each for each in devices}
+    earlier = [
+        each
+        for each in scenario.sources
+        if isinstance(each, dict) or Path(each.source).resolve() not in files
+    ]
+    return scenario.replace(sources=(*earlier, *files.values()))
 
 
-def _with_pfc(fabric: Fabric, switch: Switch) -> Fabric:
-    if (pfc := switch.pfc(fabric)) is None:
-        return fabric
-    try:
-        set_aside_bytes(fabric.replace(pfc=pfc))
-    except InputError as error:
-        warn(f"{switch.source}: its PFC headroom is not used, since {error}")
-        pfc = replace(pfc, headroom_bytes=fabric.pfc.headroom_bytes)
-    return fabric.replace(pfc=pfc)
-
-
-def read_source(source: PathLike, scenario: Scenario) -> Reading:
+def read_source(source: PathLike, scenario: Scenario) -> dict[str, Any] | Dump | Switch:
+    """A device's dump, or the knobs that the source gives."""
     path = Path(source)
     if not os.path.isfile(path) and str(source).lower() in LAW_OF_PRESET:  # noqa: PTH113
-        return Reading(Setting.preset(str(source), scenario).to_dict())
+        return Setting.preset(str(source), scenario).to_dict()
     if not os.path.lexists(path) and re.fullmatch(r"[\w-]*", str(source)):
         raise unknown("preset or file", str(source), LAW_OF_PRESET)
     if os.path.isdir(path):  # noqa: PTH112
         path = path / "setting.toml"
     text = read_text(path)
     if path.suffix.lower() == ".toml" or re.search(r"(?m)^(format_version\b|\[setting\])", text):
-        return Reading(_read_ours(path, scenario))
+        return _read_ours(path, scenario)
     if ns3_config.is_config(text):
-        return Reading(ns3_config.Config(path).knobs(scenario.fabric))
+        return ns3_config.Config(path).knobs(scenario.fabric)
     if system := system_of(text):
         with at(path):
-            switch = system.read(path)
-            return Reading(*read_thresholds(switch, scenario.fabric), switch)
+            return system.read(path)
     if is_dump(text):
-        dump = read_dump(path)
-        return Reading(dump.knobs(), dump.cautions(), dump)
+        return read_dump(path)
     with at(path):
         raise InputError(
             f"this is {'no setting' if text.strip() else 'empty'}; give a setting.toml, "

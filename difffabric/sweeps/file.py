@@ -12,7 +12,8 @@ import pandas as pd
 import pyarrow as pa
 
 from difffabric.errors import InputError, at, warn
-from difffabric.files import PathLike, claim, write_bytes, write_csv
+from difffabric.files import PathLike
+from difffabric.writing import claim, write_bytes, write_csv
 
 VERSION = 1
 SUFFIXES = (".csv", ".parquet")

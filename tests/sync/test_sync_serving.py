@@ -10,9 +10,9 @@ from compiles import compilations
 from sync_support import JOB, WORKERS, job_file
 
 from difffabric import InputError, load_job, sync
-from difffabric.files import write_csv
 from difffabric.sync import Policy, Protocol, Server
 from difffabric.sync.serving.ray_server import pool
+from difffabric.writing import write_csv
 
 PLAIN = {"loss": 1.0, "norm": 1.0, "overlap": 0.0}
 NOTHING = ([], 0, False)

@@ -22,7 +22,6 @@ from difffabric import Setting, Traffic, simulate, tune
 from difffabric.control.knobs import Knob
 from difffabric.control.law import RateLaw
 from difffabric.fabric.topology import CapacityChange
-from difffabric.files import locked
 from difffabric.formats.settings import read_setting
 from difffabric.report.tuning import plot_front, sections
 from difffabric.traffic import all_reduce
@@ -33,6 +32,7 @@ from difffabric.tuning.evaluation import draw, evaluate, gradients
 from difffabric.tuning.objectives import Objective
 from difffabric.tuning.problem import Problem
 from difffabric.tuning.space import Space
+from difffabric.writing import locked
 
 pytestmark = pytest.mark.slow
 QUICK = {"effort": 0.08, "method": "cma"}

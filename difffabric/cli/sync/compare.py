@@ -7,7 +7,7 @@ import typer
 
 from difffabric.cli import cluster, shared
 from difffabric.cli.sync.options import Input, Workers
-from difffabric.files import csv_text, write_files
+from difffabric.writing import csv_text, write_files
 
 if TYPE_CHECKING:
     from difffabric.sync.evaluation.comparison import Comparison
@@ -35,6 +35,7 @@ def command(
     join: cluster.Join = None,
     out: shared.Out = None,
     force: shared.Force = False,
+    ignore: shared.Ignore = None,
     json: shared.Json = False,
 ) -> None:
     """Time to the target, for a policy and the fixed protocols, on unseen clusters."""

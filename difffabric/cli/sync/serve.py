@@ -8,7 +8,7 @@ import typer
 from difffabric.cli import shared
 from difffabric.cli.sync.options import Input, Workers
 from difffabric.errors import InputError
-from difffabric.files import write_csv
+from difffabric.writing import write_csv
 
 if TYPE_CHECKING:
     from difffabric.sync.env.ledger import Rule
@@ -41,6 +41,7 @@ def command(
     seed: shared.Seed = 0,
     out: shared.Out = None,
     force: shared.Force = False,
+    ignore: shared.Ignore = None,
     json: shared.Json = False,
 ) -> None:
     """Train INPUT's task on a real parameter server, with a Ray process for each worker."""

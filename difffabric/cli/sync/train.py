@@ -8,7 +8,7 @@ import typer
 from difffabric.cli import cluster, shared
 from difffabric.cli.sync.options import Input, Workers
 from difffabric.errors import warn
-from difffabric.files import write_bytes, write_csv
+from difffabric.writing import write_bytes, write_csv
 
 if TYPE_CHECKING:
     from difffabric.sync.env.job import Job
@@ -47,6 +47,7 @@ def command(
     setting: shared.SettingOption = None,
     join: cluster.Join = None,
     force: shared.Force = False,
+    ignore: shared.Ignore = None,
     json: shared.Json = False,
 ) -> None:
     """Learn a policy. After an interruption, the same command resumes."""

@@ -13,12 +13,13 @@ from difffabric.control.setting import Setting
 from difffabric.engine.results import SCALARS, cost_us
 from difffabric.errors import InputError
 from difffabric.fabric.topology import Kind
-from difffabric.files import PathLike, write_text
+from difffabric.files import PathLike
 from difffabric.formats.ns3.export import ns3_files
 from difffabric.formats.ns3.flows import flow_order
 from difffabric.formats.ns3.laws import attribute_defaults
 from difffabric.formats.ns3.outputs import read_finishes, read_paused_us, read_queues
 from difffabric.scenario import Scenario
+from difffabric.writing import write_text
 
 FILES = ("config.txt", "topology.txt", "flow.txt", "trace.txt")
 OUTPUTS = ("fct.txt", "pfc.txt", "qlen.txt", "mix.tr", "ns3.log")

@@ -17,10 +17,12 @@ from difffabric.formats.scenario.values import Time, Whole, spelling
 from difffabric.formats.workloads.traffic_file import read_traffic_file
 from difffabric.scenario import Scenario
 from difffabric.traffic.nccl import Nccl
+from difffabric.unmodelled import ignoring, names_of
 
 
 class _Top(Table):
     name: str | None = None
+    ignore: str | tuple[str, ...] = ()
 
 
 class _Run(Table):
@@ -50,17 +52,19 @@ def scenario_of(
     traffic: PathLike | None = None,
     nccl: Nccl | None = None,
 ) -> Scenario:
-    name = top.parse(_Top, ("fabric", "nic", "nccl", "traffic", "setting", "run")).name
-    run, nic, fabric = top.table("run").parse(_Run), read_nic(top), read_fabric(top, topology)
-    nccl = nccl or read_nccl(top)
-    if traffic:
-        work = read_traffic_file(traffic, fabric, nccl)
-    else:
-        work = read_traffic(top, fabric, ecmp_seed=run.ecmp_seed or 0, nccl=nccl)
-    with top.at():
-        name = name or _name(top.path)
-        scenario = Scenario(fabric, work, nic=nic, name=name, nccl=nccl, **run.given())
-    return with_setting(top, scenario)
+    given = top.parse(_Top, ("fabric", "nic", "nccl", "traffic", "setting", "run"))
+    with ignoring(*names_of(given.ignore)) as left_out:
+        run, nic, fabric = top.table("run").parse(_Run), read_nic(top), read_fabric(top, topology)
+        nccl = nccl or read_nccl(top)
+        if traffic:
+            work = read_traffic_file(traffic, fabric, nccl)
+        else:
+            work = read_traffic(top, fabric, ecmp_seed=run.ecmp_seed or 0, nccl=nccl)
+        with top.at():
+            name = given.name or _name(top.path)
+            scenario = Scenario(fabric, work, nic=nic, name=name, nccl=nccl, **run.given())
+        scenario = with_setting(top, scenario)
+    return scenario.with_cautions(left_out)
 
 
 def with_setting(top: Section, scenario: Scenario) -> Scenario:

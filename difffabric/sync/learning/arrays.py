@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from difffabric.batch.packing import is_key
 from difffabric.errors import InputError, at
-from difffabric.files import write_bytes
+from difffabric.writing import write_bytes
 
 VERSION = 1
 

@@ -19,7 +19,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from difffabric import batch
 from difffabric.control.setting import Setting
 from difffabric.errors import InputError, at, unknown
-from difffabric.files import PathLike, claim
+from difffabric.files import PathLike
 from difffabric.sync.env import job as env
 from difffabric.sync.env.episode import Purpose
 from difffabric.sync.env.job import Job
@@ -35,6 +35,7 @@ from difffabric.sync.learning.polish import Polished
 from difffabric.sync.learning.qlambda import QLambda
 from difffabric.sync.learning.rewards import Transition
 from difffabric.sync.learning.rlp import Rlp
+from difffabric.writing import claim
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -3,7 +3,7 @@
 import re
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from difffabric.control.knobs import KNOBS
 from difffabric.errors import InputError, at, warn
 from difffabric.files import PathLike, read_json, read_text
+from difffabric.scenario import Scenario
 from difffabric.units import number
 
 BY_PARAMETER = {knob.sysfs: knob for knob in KNOBS.values() if knob.sysfs}
@@ -189,3 +190,18 @@ def _held(name: str, text: str) -> int:
     if not (low <= held <= high or (name, held) == ("rpg_byte_reset", 0)):
         raise InputError(f"{name} = {text} is outside {low:,.0f} to {high:,.0f}, the model's range")
     return held
+
+
+def with_nics(scenario: Scenario, dumps: Sequence[Dump]) -> Scenario:
+    """The scenario with these dumps' NICs as they are set."""
+    for dump in dumps:
+        for caution in dump.cautions():
+            warn(caution)
+        with at(dump.source):
+            scenario = scenario.replace(
+                setting=scenario.setting.overlaid(dump.knobs(), scenario),
+                nic=scenario.nic.replace(**dump.cnp_gap()),
+                cautions=scenario.cautions + dump.cautions(),
+                sources=scenario.sources,
+            )
+    return scenario

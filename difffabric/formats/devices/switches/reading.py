@@ -2,18 +2,22 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from difffabric.control.knobs import THRESHOLDS
 from difffabric.control.setting import Setting
-from difffabric.errors import InputError, warn
+from difffabric.errors import InputError, at, warn
+from difffabric.fabric.buffers import set_aside_bytes
 from difffabric.fabric.topology import Fabric
 from difffabric.formats.devices import thresholds
 from difffabric.formats.devices.plan import some
 from difffabric.formats.devices.switches.switch import Key, Queue, Switch, port_key
 from difffabric.formats.devices.thresholds import Ecn, Profile
+from difffabric.scenario import Scenario
 
 
 def own_ports(name: str, fabric: Fabric) -> np.ndarray:
@@ -105,3 +109,30 @@ def _by_group(switch: Switch, fabric: Fabric, ours: dict[str, Profile]) -> dict[
         if ecn := switch.ecn(switch.profiles()[name], gbps, fabric):
             by_group[group] = ecn.scaled(fabric.host_gbps / gbps if "tier" in group else 1)
     return thresholds.from_groups(by_group)
+
+
+def with_switches(scenario: Scenario, switches: Sequence[Switch]) -> Scenario:
+    """The scenario with these switches as they are set."""
+    for switch in switches:
+        with at(switch.source):
+            thresholds, cautions = read_thresholds(switch, scenario.fabric)
+            for caution in cautions:
+                warn(caution)
+            scenario = scenario.replace(
+                setting=scenario.setting.overlaid(thresholds, scenario),
+                fabric=_with_pfc(scenario.fabric, switch),
+                cautions=scenario.cautions + cautions,
+                sources=scenario.sources,
+            )
+    return scenario
+
+
+def _with_pfc(fabric: Fabric, switch: Switch) -> Fabric:
+    if (pfc := switch.pfc(fabric)) is None:
+        return fabric
+    try:
+        set_aside_bytes(fabric.replace(pfc=pfc))
+    except InputError as error:
+        warn(f"{switch.source}: its PFC headroom is not used, since {error}")
+        pfc = replace(pfc, headroom_bytes=fabric.pfc.headroom_bytes)
+    return fabric.replace(pfc=pfc)
