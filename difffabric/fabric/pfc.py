@@ -19,12 +19,13 @@ class Pfc:
     threshold_bytes: float | None = None
     headroom_bytes: float | None = None  # of each port; by default 3 × speed × link delay
     resume_bytes: float = 3072  # a pause ends this far below the threshold
+    watchdog_us: float | None = None  # a switch discards what is paused for longer
 
     def __post_init__(self) -> None:
         if self.share is not None and self.threshold_bytes is not None:
             raise InputError("PFC takes a share of the free buffer or a threshold, not both")
-        for name in ("share", "threshold_bytes", "headroom_bytes"):
+        for name in ("share", "threshold_bytes", "headroom_bytes", "watchdog_us"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                raise InputError(f"PFC's {name.removesuffix('_bytes')} must be above 0")
+                raise InputError(f"PFC's {name.partition('_')[0]} must be above 0")
         if not 0 <= self.resume_bytes < (self.threshold_bytes or math.inf):
             raise InputError("PFC's resume must be 0 or more, and less than its threshold")
