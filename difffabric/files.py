@@ -6,24 +6,23 @@ import re
 import tomllib
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import chardet
 
 from difffabric.errors import InputError, at
-
-if TYPE_CHECKING:
-    pass
 
 MAX_FILE_BYTES = 2**30
 PathLike = str | os.PathLike[str]
 
 FORMULA = r"[=+\-@\t\r]"  # what makes a spreadsheet evaluate a cell
-_SAVE_AS_UTF8 = (
-    'save it as UTF-8 ("CSV UTF-8" in a spreadsheet, `Out-File -Encoding utf8` in PowerShell)'
-)
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+# A terminal's bells, backspaces and colours are no sign of a binary file.
+_CONTROLS_AS_SPACES = bytes.maketrans(b"\a\b\x1a\x1b", b"    ")
 
 
 def read_text(path: PathLike) -> str:
-    """A UTF-8 file's text, with plain line ends and spaces, and no terminal colours."""
+    """A file's text, with plain line ends and spaces, and no terminal colours."""
     with at(path):
         text = _decoded(read_bytes(Path(path)))
     text = re.sub(r"\r*\n|\r", "\n", text) if "\r" in text else text
@@ -57,14 +56,14 @@ def _read_pipe(path: Path, inode: int) -> bytes:
 def _decoded(data: bytes) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InputError("this is a workbook or an archive; save or unpack it as text or CSV")
-    try:
-        text = data.decode("utf-8-sig").rstrip("\0")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"line {line} is not UTF-8 text; {_SAVE_AS_UTF8}") from None
+    plain = data.translate(_CONTROLS_AS_SPACES)
+    found = chardet.detect(plain, max_bytes=MAX_FILE_BYTES, include_encodings=_ENCODINGS)
+    if found["encoding"] is None:
+        raise InputError("this is not a text file; save it as text or CSV")
+    text = data.decode(found["encoding"], "replace").rstrip("\0")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise InputError(f"this is not a text file: line {line} holds a NUL byte; {_SAVE_AS_UTF8}")
+        raise InputError(f"this is not a text file: line {line} holds a NUL byte")
     return text
 
 

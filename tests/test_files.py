@@ -59,3 +59,28 @@ def test_names_are_no_formulas_in_a_csv_and_read_back(tmp_path):
     writing.write_csv(tmp_path / "out.csv", frame)
     assert (tmp_path / "out.csv").read_text() == "id,src\n'=1+1,-1\n'@a,2\nplain,3\n"
     assert list(read_table(tmp_path / "out.csv", ["id", "src"])["id"]) == list(frame["id"])
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+)
+@pytest.mark.parametrize("word", ["plain", "café", "5 µs", "ÅÄÖ", "°C", "€", "“x”"])
+def test_text_is_the_same_in_every_ordinary_encoding(tmp_path, encoding, word):
+    for text in (f"src,dst,job\n0,1,{word}\n", "0 1 3 100 2000\n" * 20_000 + f"# {word}\n"):
+        (tmp_path / "file").write_bytes(f"\x1b[1m{text}\x1b[0m".encode(encoding))
+        assert files.read_text(tmp_path / "file") == text
+
+
+@pytest.mark.parametrize("text", ["", "μs", "g = 1 # °C\n", "服务器1,узел\n"])
+def test_short_utf8_is_never_taken_for_another_encoding(tmp_path, text):
+    (tmp_path / "file").write_bytes(text.encode())
+    assert files.read_text(tmp_path / "file") == text
+
+
+@pytest.mark.parametrize(
+    "data", [b"\x7fELF\2\1\1" + bytes(57), b"1,2\n" * 999 + b"\0,3", bytes(range(256))]
+)
+def test_a_binary_file_is_refused_as_such(tmp_path, data):
+    (tmp_path / "file").write_bytes(data)
+    with pytest.raises(InputError, match="not a text file"):
+        files.read_text(tmp_path / "file")
