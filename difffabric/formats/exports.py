@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from difffabric.control.setting import Setting
@@ -10,7 +10,7 @@ from difffabric.errors import InputError, unknown
 from difffabric.fabric.names import numbered
 from difffabric.formats.devices.connectx.dump import Dump
 from difffabric.formats.devices.connectx.plan import nic_plans
-from difffabric.formats.devices.plan import HEADER, Plan, Target, comment
+from difffabric.formats.devices.plan import HEADER, STEM, Plan, Target, comment
 from difffabric.formats.devices.switches import SYSTEMS, Switch
 from difffabric.formats.devices.switches.plan import switch_plans
 from difffabric.formats.ns3 import export as ns3_export
@@ -54,6 +54,7 @@ def export(scenario: Scenario, setting: Setting, to: str, target: Target | None 
         raise InputError(f"{to} has nothing to set for {law.upper()}; it can be exported to ns3")
     if to in NIC_TOOLS and (law := scenario.setting.law) != "dcqcn":
         raise InputError(f"the current setting is one of {law.upper()}; give DCQCN's as --current")
+    target = replace(target, knobs=target.knobs or setting.to_dict().keys())
     sources = scenario.sources
     if to in SYSTEMS:
         switches = [each for each in sources if isinstance(each, Switch)]
@@ -68,7 +69,7 @@ def export(scenario: Scenario, setting: Setting, to: str, target: Target | None 
 def _assembled(to: str, plans: Sequence[Plan]) -> Export:
     """With several plans, each file is named after its devices."""
     mark = SYSTEMS[to].mark if to in SYSTEMS else "#"
-    names = numbered([re.sub(r"[^\w-]", "_", plan.name)[:60].lower() for plan in plans])
+    names = numbered([re.sub(r"(?a)[^\w-]", "_", plan.name)[:60].lower() for plan in plans])
     stems = [to] if len(plans) == 1 else [f"{to}-{name.replace(' ', '-')}" for name in names]
     files: dict[str, str] = {}
     way_back: dict[str, str] = {}
@@ -79,23 +80,27 @@ def _assembled(to: str, plans: Sequence[Plan]) -> Export:
         steps += [
             "",
             comment(plan.subject, "For"),
-            "1. Save what runs today:",
-            *_indented(plan.save),
+            "1. Save what runs today, in a new file:",
+            *_indented(plan.saving("before")),
         ]
         steps += [f"2. Apply {list(apply)[-1]}.", "3. Verify:", *_indented(plan.verify)]
-        steps.append("   Save again: an export with that file as --current should change nothing.")
+        steps.append("   Save to another new file; an export from that should change nothing:")
+        steps += _indented(plan.saving("after"))
         steps.append(
             f"4. To go back, apply {list(back)[-1]}."
             if back
             else "4. To go back: before step 2, export again with step 1's file as --current."
         )
-    unsaved = [line for plan in plans if not plan.way_back for line in plan.save]
+    unsaved = [line for plan in plans if not plan.way_back for line in plan.saving("before")]
     lines = [comment(line.lstrip("#! "), mark) for line in (_NO_WAY_BACK, *dict.fromkeys(unsaved))]
     return Export(files, way_back, "\n".join([*steps, ""]), "\n".join([*lines, ""]) * bool(unsaved))
 
 
 def _named(stem: str, texts: dict[str, str]) -> dict[str, str]:
-    return {stem + suffix: text.replace("{json}", f"{stem}.json") for suffix, text in texts.items()}
+    return {
+        stem + suffix: text.replace("{json}", f"{stem}.json").replace(STEM, stem)
+        for suffix, text in texts.items()
+    }
 
 
 def _indented(lines: Sequence[str]) -> list[str]:
