@@ -69,6 +69,7 @@ Ratio = Annotated[
 Share = Annotated[
     float, BeforeValidator(units.share), _rule(lambda x: 0 <= x <= 1, 'from 0 to 1, or as "30%"')
 ]
+Factor = Annotated[float, BeforeValidator(units.share), _FROM_0]  # a share that may be above 1
 Speed = Annotated[float, BeforeValidator(units.gbps), _ABOVE_0]
 Size = Annotated[float, BeforeValidator(units.size_bytes), _FROM_0]
 Time = Annotated[
