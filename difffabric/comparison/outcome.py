@@ -1,5 +1,6 @@
 """What a comparison found: means, intervals, and whether a difference stands out of the noise."""
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -98,20 +99,40 @@ def _change(
     elif base_us is None or not 0 < base_us.mean() < np.inf:
         verdict = unmatched
     else:
-        change, half = _interval((times_us - base_us) / base_us.mean(), doubt)
+        changes = (times_us - base_us) / base_us.mean()
+        change, half = _interval(changes, doubt)
         least, most = change - half, change + half
+        if least * most <= 0 and _chance_of_order(times_us, base_us) <= doubt:
+            least, most = max(least, changes.min(), -1), min(most, changes.max())
         sure = least * most > 0 and abs(change) >= RESOLUTION
         verdict = ("slower" if change > 0 else "faster") if sure else NOISE
     return {"change": change, "least": least, "most": most, "verdict": verdict}
 
 
+def _chance_of_order(times_us: np.ndarray, base_us: np.ndarray) -> float:
+    """That noise alone lets one of the two win every draw, or beat even the other's best.
+
+    A few very slow draws widen Student's interval past 0, though they only add to a win.
+    """
+    draws = len(times_us)
+    if times_us.max() < base_us.min() or base_us.max() < times_us.min():
+        return 2 / math.comb(2 * draws, draws)
+    return 2.0 ** (1 - draws) if abs(np.sign(times_us - base_us).sum()) == draws else 1.0
+
+
 def _in_words(row: Any) -> dict[str, str]:
     timed, compared = np.isfinite(row["time_us"]), np.isfinite(row["change"])
+    below, above = row["change"] - row["least"], row["most"] - row["change"]
+    spread = (
+        f"± {above:.1%}"
+        if np.isclose(below, above)
+        else f"({row['least']:+.0%} to {row['most']:+.0%})"
+    )
     return {
         "variant": row["variant"],
         "job": row["job"],
         "time, us": f"{row['time_us']:,.1f} ± {row['high_us'] - row['time_us']:,.1f}" * int(timed),
-        "change": f"{row['change']:+.1%} ± {row['most'] - row['change']:.1%}" * int(compared),
+        "change": f"{row['change']:+.1%} {spread}" * int(compared),
         "verdict": row["verdict"],
         "queueing, us": f"{row['queue_delay_us']:,.1f}",
         "paused, us": f"{row['paused_us']:,.0f}",

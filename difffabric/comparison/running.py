@@ -11,7 +11,7 @@ import pandas as pd
 
 from difffabric import batch
 from difffabric.comparison.outcome import Comparison, summarized
-from difffabric.comparison.variants import Inputs, Variant, Vary, variants_of
+from difffabric.comparison.variants import Inputs, Vary, variants_of
 from difffabric.control.law import RateLaw
 from difffabric.control.laws import law_of
 from difffabric.diagnosis.jobs import jobs_of, times_us
@@ -40,6 +40,7 @@ def compare(
 
     `inputs` are scenarios, files or examples' names: one, a list, or a dict by name. `vary` gives
     values for keys, as in `{"law": ["dcqcn", "hpcc"], "fabric.oversubscription": [1, 2]}`.
+    A rate law of your own may be among the laws.
     Every variant runs `seeds` times, each with other marks and another ECMP hash.
 
     `tune` tunes each variant first, and may be a dict of `tune`'s options. To set tuned variants
@@ -47,26 +48,27 @@ def compare(
     """
     if not (isinstance(seeds, Integral) and 2 <= seeds <= MAX_SEEDS):
         raise InputError(f"an interval takes 2 to {MAX_SEEDS:,} seeds, not {seeds!r}")
-    variants, draws = variants_of(inputs, vary or {}), (seed + np.arange(seeds)) % 2**31
+    variants, draws = variants_of(inputs, vary or {}, mode), (seed + np.arange(seeds)) % 2**31
     for variant in variants:  # meet a fault now, not after the others have run
         with at(variant.name):
-            law_of(mode, variant.scenario.setting)
+            law_of(variant.mode, variant.scenario.setting)
             build(variant.scenario)
-    options = {"seed": seed, "mode": mode, **(tune if isinstance(tune, Mapping) else {})}
+    options = {"seed": seed, **(tune if isinstance(tune, Mapping) else {})}
     tables, settings, notes = [], {}, []
-    for done, (name, scenario, tuned) in enumerate(variants):
+    for done, (name, scenario, tuned, form) in enumerate(variants):
         steps = _Steps(progress, name, done / len(variants), 1 / len(variants))
         if tune is not False if tuned is None else tuned:
             tuning, steps = steps.split(_TUNING_SHARE)
-            answer = tuner.tune(scenario, **options, progress=tuning.report)
+            answer = tuner.tune(scenario, **{"mode": form} | options, progress=tuning.report)
             scenario = scenario.replace(setting=answer.setting)
             notes.append(f"{name}: {' '.join(answer.verdict.splitlines())}")
-        runs = over_draws(scenario, draws, mode, steps.report)
+        runs = over_draws(scenario, draws, form, steps.report)
         tables.append(runs.assign(variant=name)[["variant", *runs]])
         settings[name] = scenario.setting
         notes += [f"{name}: {status}" for status in runs.loc[~runs["finished"], "status"][:1]]
     runs = pd.concat(tables, ignore_index=True)
-    return Comparison(summarized(runs), runs, settings, (*notes, *_cautions(variants)))
+    notes += dict.fromkeys(caution for each in variants for caution in each.scenario.cautions)
+    return Comparison(summarized(runs), runs, settings, tuple(notes))
 
 
 def over_draws(
@@ -124,11 +126,3 @@ def _rows(
             jobs, times_us(jobs, result.start_us, result.finish_us), strict=True
         ):
             yield {"job": job.name, "seed": seed, "time_us": float(time_us)} | result.summary()
-
-
-def _cautions(variants: list[Variant]) -> list[str]:
-    scenarios = [each.scenario for each in variants]
-    cautions = [caution for each in scenarios for caution in each.cautions]
-    if any(each.traffic.has_paths and len(each.fabric.uplinks) for each in scenarios):
-        cautions.append("Messages with a given path keep it: for them no ECMP hash is drawn.")
-    return list(dict.fromkeys(cautions))

@@ -11,6 +11,7 @@ import numpy as np
 
 from difffabric import units
 from difffabric.comparison.file_keys import with_key
+from difffabric.control.law import RateLaw
 from difffabric.control.laws import EVERY_KNOB
 from difffabric.errors import InputError, at, unknown
 from difffabric.fabric.names import numbered
@@ -40,12 +41,13 @@ class Variant(NamedTuple):
     name: str
     scenario: Scenario
     tuned: bool | None  # None unless it is varied
+    mode: str | RateLaw
 
 
-def variants_of(inputs: Inputs, vary: Vary) -> list[Variant]:
+def variants_of(inputs: Inputs, vary: Vary, mode: str | RateLaw = "sampled") -> list[Variant]:
     """Each input under each combination of values, the last key changing fastest."""
     named = _named(inputs)
-    axes = {_key(key): [each] if np.isscalar(each) else list(each) for key, each in vary.items()}
+    axes = {_key(key): _listed(values) for key, values in vary.items()}
     if len(axes) < len(vary):
         raise InputError("a key is varied twice; give all its values at once")
     count = len(named) * math.prod(map(len, axes.values()))
@@ -58,13 +60,23 @@ def variants_of(inputs: Inputs, vary: Vary) -> list[Variant]:
     for (name, source), values in product(named.items(), product(*axes.values())):
         changes = dict(zip(axes, values, strict=True))
         said = ", ".join(f"{key}={value}" for key, value in changes.items())
+        own = changes.pop("law") if isinstance(changes.get("law"), RateLaw) else mode
         with at(said or name):
             scenario, tuned = _changed(source, changes), _answer(changes.get("tuned"))
-        variants.append(
-            Variant(", ".join(filter(None, (name * (len(named) > 1), said))), scenario, tuned)
+        shown = ", ".join(filter(None, (name * (len(named) > 1), said)))
+        variants.append(Variant(shown, scenario, tuned, own))
+    laws = {each.scenario.setting.law for each in variants}
+    if isinstance(mode, RateLaw) and ("law" in axes or len(laws) > 1):
+        raise InputError(
+            f"`mode` replaces `law`, so every variant would run {mode!r}. To set it beside other "
+            f'laws, give it among them: {{"law": ["dcqcn", {mode!r}]}}'
         )
     names = numbered([each.name for each in variants])
     return [each._replace(name=name) for each, name in zip(variants, names, strict=True)]
+
+
+def _listed(values: Any) -> list[Any]:
+    return [values] if np.isscalar(values) or isinstance(values, RateLaw) else list(values)
 
 
 def _named(inputs: Inputs) -> dict[str, Input]:

@@ -37,8 +37,8 @@ def law_of(mode: str | RateLaw, setting: Setting | None = None) -> RateLaw:
     """That form of the setting's law, by default DCQCN's. A rate law stands as it is."""
     law = setting.law if setting else "dcqcn"
     if isinstance(mode, RateLaw):
-        if setting and (named := _LAW_OF_FORM.get(type(mode), law)) != law:
-            raise InputError(f'{mode!r} needs a setting with law = "{named}", not "{law}"')
+        if setting:
+            _check_fit(mode, law)
         return mode
     if not isinstance(mode, str) or mode not in MODES:
         if isinstance(mode, str) and mode.lower() in LAWS:
@@ -47,6 +47,20 @@ def law_of(mode: str | RateLaw, setting: Setting | None = None) -> RateLaw:
     if mode not in (forms := LAWS[law].forms):
         raise InputError(f"{law.upper()} has no {mode} mode; use {' or '.join(forms)}")
     return forms[mode]
+
+
+def _check_fit(form: RateLaw, law: str) -> None:
+    """A setting has one value for each name, so a form must not read another law's for its own."""
+    named = next((name for kind, name in _LAW_OF_FORM.items() if isinstance(form, kind)), law)
+    if named != law:
+        raise InputError(f'{form!r} needs a setting with law = "{named}", not "{law}"')
+    held = KNOBS | LAW_KNOBS[law]
+    for knob in form.knobs:
+        if held.get(knob.name, knob) != knob or knob.name in ("law", "preset"):
+            raise InputError(
+                f"{type(form).__name__} has a knob {knob.name}, but a setting of {law.upper()} "
+                "holds another of that name, whose value it would get: rename the knob"
+            )
 
 
 def is_users(law: RateLaw) -> bool:

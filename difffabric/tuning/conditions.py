@@ -64,9 +64,9 @@ class Condition:
             scenario = scenario.replace(traffic=_split(scenario.traffic, int(self.fan_in)))
         if not self.nic:
             return scenario
-        return scenario.replace(
-            nic=scenario.nic.replace(**Nic.named(self.nic).behaviours._asdict())
-        )
+        other = Nic.named(self.nic)
+        reactions = {"cnp_gap": other.cnp_gap, **other.behaviours._asdict()}
+        return scenario.replace(nic=scenario.nic.replace(**reactions))
 
     def routed(self, scenario: Scenario, seed: int) -> Scenario:
         """With this seed's ECMP hash, if the condition draws one."""

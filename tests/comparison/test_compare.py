@@ -148,3 +148,22 @@ def test_the_command_writes_a_table_and_a_picture_and_explains_a_stuck_run(tmp_p
     assert len(pd.read_csv(out / "runs.csv")) == 4
     assert (out / "comparison.png").read_bytes().startswith(b"\x89PNG")
     assert run("compare", path, *options, "--out", out).code == 2
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ([340, 3300, 340, 340, 3300, 340, 340, 3300], [170] * 8),
+        ([200, 200, 200, 200, 200, 200, 200, 90_000], [170] * 8),
+        ([340, 340, 3300, 340], [170] * 4),
+        ([100, 200, 300, 400, 500, 600, 700, 90_000], [90, 180, 270, 360, 450, 540, 630, 800]),
+    ],
+)
+def test_a_win_in_every_draw_is_no_noise_however_much_the_loser_varies(before, after):
+    won = table_of(before=before, after=after).loc["after"]
+    assert won.verdict == "faster" and -1 <= won.least <= won.change <= won.most < 0
+    assert table_of(before=after, after=before)["verdict"]["after"] == "slower"
+
+
+def test_a_win_in_every_one_of_three_draws_may_be_chance():
+    assert table_of(a=[340, 3300, 340], b=[170] * 3)["verdict"]["b"] == "within noise"
