@@ -11,29 +11,43 @@ HEADROOM_DELAYS = 3  # kept for what arrives after a pause is sent, in link dela
 BYTES_PER_US_PER_GBPS = 125.0
 
 
+def _configured(fabric: Fabric, name: str) -> Float[np.ndarray, " port"]:
+    """One of PFC's numbers at each port, for what that port receives; 0 where none is given."""
+    values = [getattr(each, name) or 0.0 for each in fabric.pfc.by_port or (fabric.pfc,)]
+    return np.array(values) * np.ones(fabric.ports)
+
+
+def _at_peer(values: Float[np.ndarray, " port"]) -> Float[np.ndarray, " port"]:
+    return values[np.arange(len(values)) ^ 1]
+
+
 def headroom_bytes(fabric: Fabric) -> Float[np.ndarray, " port"]:
     """What each switch port keeps for the bytes that arrive after it has sent a pause."""
     on_wire = fabric.port_gbps * BYTES_PER_US_PER_GBPS * fabric.port_delay_us * ~fabric.is_nic
-    given = fabric.pfc.headroom_bytes
-    if given is None:
-        return HEADROOM_DELAYS * on_wire
-    if given < 2 * on_wire.max():
+    given = _configured(fabric, "headroom_bytes") * ~fabric.is_nic
+    headroom = np.where(given > 0, given, HEADROOM_DELAYS * on_wire)
+    if headroom[port := (2 * on_wire - headroom).argmax()] < 2 * on_wire[port]:
         raise InputError(
-            f"port {fabric.port_labels[on_wire.argmax()]} receives {2 * on_wire.max():,.0f} B "
-            f"after it sends a pause, but has {given:,.0f} B of headroom. It would drop packets, "
+            f"port {fabric.port_labels[port]} receives {2 * on_wire[port]:,.0f} B after it sends "
+            f"a pause, but has {given[port]:,.0f} B of headroom. It would drop packets, "
             "and loss is not modelled: raise the headroom"
         )
-    return given * ~fabric.is_nic
+    return headroom
+
+
+def reserved_bytes(fabric: Fabric) -> Float[np.ndarray, " node"]:
+    """What each switch's ports need for themselves: reserves and headroom."""
+    needed = np.bincount(fabric.port_node, headroom_bytes(fabric) + RESERVE_BYTES, fabric.nodes)
+    return needed * (fabric.kind != Kind.HOST)
 
 
 def set_aside_bytes(fabric: Fabric) -> Float[np.ndarray, " node"]:
-    """The part of each switch's buffer that is not shared: reserves and headroom."""
-    aside = np.bincount(fabric.port_node, headroom_bytes(fabric) + RESERVE_BYTES, fabric.nodes)
-    aside[fabric.kind == Kind.HOST] = 0
-    if aside.max() >= fabric.buffer_bytes:
+    """The part of each switch's buffer that is not shared. It must leave some that is."""
+    aside, buffer = reserved_bytes(fabric), fabric.node_buffer_bytes
+    if aside[node := (aside - buffer).argmax()] >= buffer[node]:
         raise InputError(
-            f"{fabric.node_names[aside.argmax()]} needs {aside.max() / 2**20:.2f} MiB of PFC "
-            f"headroom for its links, but has a buffer of {fabric.buffer_bytes / 2**20:g} MiB: "
+            f"{fabric.node_names[node]} needs {aside[node] / 2**20:.2f} MiB of PFC "
+            f"headroom for its links, but has a buffer of {buffer[node] / 2**20:g} MiB: "
             "raise the buffer"
         )
     return aside
@@ -45,14 +59,20 @@ def longest_step_us(fabric: Fabric) -> float:
     """
     speed, switch = fabric.port_gbps * BYTES_PER_US_PER_GBPS, fabric.kind != Kind.HOST
     inflow = np.bincount(fabric.port_node, speed, fabric.nodes)[switch]
-    space_bytes = fabric.buffer_bytes - set_aside_bytes(fabric)[switch] / 2
+    space_bytes = (fabric.node_buffer_bytes - set_aside_bytes(fabric) / 2)[switch]
     filled_us = (0.75 * space_bytes / inflow.clip(min=1)).min(initial=1e9)
-    return float(min(filled_us, (fabric.pfc.threshold_bytes or np.inf) / speed.max()))
+    return float(min(filled_us, pause_bytes(fabric).min() / speed.max()))
+
+
+def pause_bytes(fabric: Fabric) -> Float[np.ndarray, " port"]:
+    """The static threshold at which its peer pauses a port; infinite where there is none."""
+    given = _at_peer(_configured(fabric, "threshold_bytes") * ~fabric.is_nic)
+    return np.where(given > 0, given, np.inf)
 
 
 def pause_share(fabric: Fabric) -> Float[np.ndarray, " port"]:
     """The share of its peer's free buffer that a port may fill before it is paused."""
-    if fabric.pfc.share or fabric.pfc.threshold_bytes:  # a static threshold may take all of it
-        return np.full(fabric.ports, fabric.pfc.share or 1.0)
+    share, static = (_at_peer(_configured(fabric, name)) for name in ("share", "threshold_bytes"))
     doublings = np.ceil(np.log2(fabric.port_gbps / fabric.host_gbps) - 1e-9)
-    return 2.0 ** (doublings.clip(0, 3) - 3)
+    # A static threshold may take all of it.
+    return np.select([share > 0, static > 0], [share, 1.0], 2.0 ** (doublings.clip(0, 3) - 3))

@@ -1,7 +1,7 @@
 """PFC as it is configured on the switches."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from difffabric.errors import InputError
 
@@ -20,6 +20,8 @@ class Pfc:
     headroom_bytes: float | None = None  # of each port; by default 3 × speed × link delay
     resume_bytes: float = 3072  # a pause ends this far below the threshold
     watchdog_us: float | None = None  # a switch discards what is paused for longer
+    # Where switches differ: each port's own share, threshold and headroom, in place of these.
+    by_port: tuple["Pfc", ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         if self.share is not None and self.threshold_bytes is not None:

@@ -43,7 +43,7 @@ class Fabric:
     ends: Int[np.ndarray, "link 2"]
     gbps: Float[np.ndarray, " link"]
     delay_us: Float[np.ndarray, " link"]
-    buffer_bytes: float = BUFFER_BYTES  # of each switch
+    buffer_bytes: float = BUFFER_BYTES  # of each switch, or of the largest; see `buffer_shares`
     schedule: tuple[CapacityChange, ...] = ()
     pfc: Pfc = Pfc()  # noqa: RUF009
     names: tuple[str, ...] = ()  # the user's own, for each node; see `node_names`
@@ -51,6 +51,7 @@ class Fabric:
     ecn_step_bytes: float = 1  # switches hold their thresholds in multiples of this
     queue_bytes: float | None = None  # a queue's buffer, where thresholds are given as shares of it
     routing: str = "ecmp"  # one of ROUTINGS
+    buffer_shares: tuple[float, ...] = ()  # each node's part of `buffer_bytes`, where they differ
 
     @classmethod
     def of(
@@ -92,6 +93,10 @@ class Fabric:
                 raise InputError(f"the link from {a} to {b} {fault}")
         if len(self.names) not in (0, self.nodes) or len(self.interfaces) not in (0, self.ports):
             raise InputError("names must be one for each node, and interfaces one for each port")
+        if len(self.pfc.by_port) not in (0, self.ports):
+            raise InputError("PFC's `by_port` must have one entry for each port")
+        if len(self.buffer_shares) not in (0, self.nodes):
+            raise InputError("`buffer_shares` must have one entry for each node")
         if self.names:
             naming.check_distinct(self.node_names)
         if not self.is_nic.any():
@@ -120,6 +125,10 @@ class Fabric:
     @cached_property
     def hosts(self) -> Int[np.ndarray, " host"]:
         return np.flatnonzero(self.kind == Kind.HOST)
+
+    @cached_property
+    def node_buffer_bytes(self) -> Float[np.ndarray, " node"]:
+        return self.buffer_bytes * np.array(self.buffer_shares or np.ones(self.nodes))
 
     @cached_property
     def port_node(self) -> Int[np.ndarray, " port"]:

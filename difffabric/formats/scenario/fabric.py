@@ -19,6 +19,7 @@ from difffabric.formats.scenario.names import with_ids, with_names
 from difffabric.formats.scenario.tables import Section, Table
 from difffabric.formats.scenario.values import (
     Count,
+    Factor,
     Ids,
     Number,
     Ratio,
@@ -148,10 +149,11 @@ class _Change(Table):
 
 
 class _Pfc(Table):
-    share: Number | None = None
+    share: Factor | None = None
     threshold_bytes: Size | None = Field(None, alias="threshold")
     headroom_bytes: Size | None = Field(None, alias="headroom")
     resume_bytes: Size | None = Field(None, alias="resume")
+    watchdog_us: Time | None = Field(None, alias="watchdog")
 
 
 class _Ecn(Table):
