@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from difffabric.control.laws import nic_under
 from difffabric.control.nic import Nic
 from difffabric.control.setting import By, Setting, speed_group, tier_group
-from difffabric.errors import InputError
-from difffabric.fabric.names import numbered
+from difffabric.errors import InputError, unknown
+from difffabric.fabric.names import Devices, numbered
+from difffabric.fabric.nics import nics_of
 from difffabric.fabric.topology import Fabric
 from difffabric.traffic.graph import Traffic
 from difffabric.traffic.nccl import Nccl
@@ -88,6 +91,8 @@ class Scenario:
             raise InputError("the time limit must be above 0 and at most an hour")
         _ = self.traffic.generations  # raises for messages that wait in a circle
         self.group_of_ports(self.setting)
+        for name in {nic for _, own in self.setting.nics for nic, _ in own}:
+            self.nic_named(name)
 
     def _check_step(self) -> None:
         if not MIN_STEP_US <= self.step_us <= MAX_STEP_US:
@@ -128,6 +133,24 @@ class Scenario:
                 )
             index[self.fabric.marks] = [place[group] for group in wanted]
         return index
+
+    def nic_named(self, name: str) -> str:
+        """The fabric's own spelling of a NIC's name."""
+        if name in (nics := nics_of(self.fabric)):
+            return name
+        if found := Devices(nics).find(name):
+            return found
+        raise unknown("NIC", name, list(nics)[:64])
+
+    def at_nics(self, setting: Setting) -> Setting:
+        """With a value for every port, and one that pads, of each knob in which NICs differ."""
+        nics, spread = nics_of(self.fabric), {}
+        for name, own in setting.nics:
+            held = np.full(self.fabric.ports + 1, np.nan)
+            held[[nics[self.nic_named(nic)].port for nic, _ in own]] = [each for _, each in own]
+            xp = jnp if isinstance(setting[name], jax.Array) else np
+            spread[name] = xp.where(np.isnan(held), setting[name], np.nan_to_num(held))
+        return setting.replace(**spread) if spread else setting
 
     def plot(self) -> "Figure":
         from difffabric.report.plots import plot_scenario

@@ -1,12 +1,17 @@
 """A NIC: its packets, its delays and its named behaviours. A profile is a preset of these."""
 
-from dataclasses import dataclass, replace
+import re
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self, get_args
 
 from difffabric.control.knobs import KNOBS
 from difffabric.errors import InputError, unknown
 
 CnpGap = Literal["queue-pair", "port"]
+_CARD = (
+    r"((nvidia|mellanox)[-_ ]?)?((connect-?x|cx)[-_ ]?(?P<generation>[3-9]|1\d)"
+    r"|(bluefield|bf)([-_ ]?[2-9])?)([-_ ]?(dx|lx|ex|en|pro|vpi|supernic))*"
+)
 
 
 class Behaviours(NamedTuple):
@@ -50,6 +55,10 @@ class Nic:
     alpha_per_cnp: bool = False
     shapes_cuts: bool = True
     stalls_packets: bool = False
+    priority: int | None = None  # RoCE's; by default a lossless one of the switches, or else 3
+    # The NICs, by name, that have DCQCN turned off as senders and as receivers; "*" is all.
+    ignore_cnps: tuple[str, ...] = field(default=(), repr=False)
+    send_no_cnps: tuple[str, ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         if not (self.payload_bytes >= 1 and 0 < self.efficiency <= 1):
@@ -57,14 +66,21 @@ class Nic:
         for name in ("header_bytes", "ack_bytes", "cnp_delay_us", "startup_us"):
             if not 0 <= getattr(self, name) < float("inf"):
                 raise InputError(f"a NIC's {name} must be 0 or more")
+        if self.priority not in (None, *range(8)):
+            raise InputError(f"a priority is one of 0 to 7, not {self.priority}")
         if self.cnp_gap not in (None, *get_args(CnpGap)):
             raise unknown("cnp_gap", str(self.cnp_gap), get_args(CnpGap))
 
     @classmethod
     def named(cls, name: str) -> "Nic":
-        if name.lower() not in PROFILES:
-            raise unknown("NIC profile", name, PROFILES)
-        return PROFILES[name.lower()]
+        """Every ConnectX from the fourth on, and the BlueField that holds one, is `connectx`."""
+        profile = name.lower()
+        if card := re.fullmatch(_CARD, profile):
+            profile = "connectx-3" if card["generation"] == "3" else "connectx"
+        if profile not in PROFILES:
+            # The NIC of 2015 is nearest in spelling to any name with a number, and seldom meant.
+            raise unknown("NIC profile", name, [k for k in PROFILES if k != "connectx-3"])
+        return PROFILES[profile]
 
     def replace(self, **changes: Any) -> Self:
         return replace(self, **changes)

@@ -27,7 +27,9 @@ if TYPE_CHECKING:
 
 By = Literal["fabric", "speed", "tier", "port"]
 Value = Any  # a float array: NumPy's, JAX's or a tracer
+OwnValues = tuple[tuple[str, tuple[tuple[str, float], ...]], ...]  # by knob, and then by NIC
 
+OTHER_NICS = "other NICs"  # the key, in a knob's values by NIC, for those that are not named
 _GROUP_FORMS: dict[By, tuple[str, str]] = {
     "speed": (r"(\d+(?:\.\d+)?)\s*g(?:bps|b/s)?", "{:g}G"),
     "tier": (r"tier[\s_-]*(\d+)", "tier {:g}"),
@@ -42,6 +44,9 @@ class Setting:
     The three thresholds are scalars for a port at host speed, which scale with a port's speed;
     or they are vectors over `groups`: speeds (`"400G"`), tiers (`"tier 1"`) or ports (`"33>0"`).
     A tier's thresholds are at host speed too; a speed's or a port's stand as they are.
+
+    A knob of the NICs is a scalar. Those NICs that hold another value are named in `nics`, until
+    the knob is replaced.
 
     `law` names the congestion control. Another than DCQCN reads the leaves that it shares with
     DCQCN, and keeps its further knobs in `own`.
@@ -70,13 +75,15 @@ class Setting:
     by: By = field(default="fabric", metadata={"static": True})
     groups: tuple[str, ...] = field(default=(), metadata={"static": True})
     law: str = field(default="dcqcn", metadata={"static": True})
+    nics: OwnValues = field(default=(), metadata={"static": True})
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any], knobs: Iterable[Knob] = ()) -> Self:
         """A checked setting. Missing keys take defaults; `knobs` adds a rate law's own.
 
-        A threshold is a number, or a dict from speeds, tiers or ports to numbers. The key `law`
-        names another law than DCQCN.
+        A threshold is a number, or a dict from speeds, tiers or ports to numbers. Any other knob
+        is a number, or a dict from NICs and `"other NICs"` to numbers. The key `law` names another
+        law than DCQCN.
         """
         law, further = law_named(values.get("law", "dcqcn")), {knob.name: knob for knob in knobs}
         table = KNOBS | LAW_KNOBS[law] | further
@@ -85,14 +92,17 @@ class Setting:
                 _check_name(name, law, further)
         given = {name: values.get(name, knob.default) for name, knob in table.items()}
         by, groups, thresholds = _grouped({name: given[name] for name in THRESHOLDS})
+        given, nics = _apart(given | thresholds)
         leaves = {k: thresholds[k] if k in thresholds else _number(k, v) for k, v in given.items()}
         for name, knob in table.items():
-            knob.check(leaves[name])
+            knob.check([*leaves[name].flat, *(value for _, value in nics.get(name, ()))])
         for low, high in zip(leaves["kmin_kb"].flat, leaves["kmax_kb"].flat, strict=True):
             if low > high:
                 raise InputError(f"kmin_kb = {low:g} is above kmax_kb = {high:g}")
         own = {name: leaves.pop(name) for name in table if name not in KNOBS}
-        return cls(**leaves, own=own, by=by, groups=groups, law=law)
+        return cls(
+            **leaves, own=own, by=by, groups=groups, law=law, nics=tuple(sorted(nics.items()))
+        )
 
     @classmethod
     def preset(cls, name: str, scenario: Any) -> Self:
@@ -108,11 +118,30 @@ class Setting:
     ) -> Self:
         """A checked copy with these values. Under another `law`, the other knobs are those of that
         law's usual preset. Values for all of DCQCN's knobs need not name their law.
+
+        A port or NIC that the values leave out keeps its own.
         """
         law = law_named(values.get("law", "dcqcn" if KNOBS.keys() <= values.keys() else self.law))
         usual = scenario.nic.preset if law == "dcqcn" else LAW_PRESETS[law][0]
         base = self if law == self.law else self.preset(usual, scenario)
-        return self.from_dict(base.to_dict() | dict(values), knobs)
+        now = base.to_dict()
+        new = now | dict(values)
+        for name in values.keys() & now.keys() - {*THRESHOLDS, "law"}:
+            if isinstance(values[name], Mapping) and OTHER_NICS not in values[name]:
+                named = {scenario.nic_named(nic): each for nic, each in values[name].items()}
+                new[name] = {OTHER_NICS: _plain(base[name])} | base.own_values(name) | named
+        return self.from_dict(new | _grouped_alike(now, values, scenario), knobs)
+
+    def own_values(self, knob: str) -> dict[str, float]:
+        """The NICs that hold another value of the knob than `setting[knob]`."""
+        return dict(dict(self.nics).get(knob, ()))
+
+    def with_knobs_of(self, other: "Setting", names: Iterable[str]) -> Self:
+        """With these knobs as the other setting has them, on every NIC."""
+        values = {name: other[name] for name in names}
+        setting = self.replace(**values)
+        nics = (*setting.nics, *(each for each in other.nics if each[0] in values))
+        return replace(setting, nics=tuple(sorted(nics)))
 
     @property
     def heeds_marks(self) -> bool:
@@ -130,6 +159,8 @@ class Setting:
         values |= {name: _plain(self[name]) for name in self._names()}
         if self.groups:
             values |= {k: dict(zip(self.groups, values[k], strict=True)) for k in THRESHOLDS}
+        for name, own in self.nics:
+            values[name] = {OTHER_NICS: values[name]} | {nic: _plain(each) for nic, each in own}
         return values
 
     def replace(self, **changes: Any) -> Self:
@@ -141,17 +172,19 @@ class Setting:
                 )
             if name not in KNOBS:
                 _check_name(name, self.law, self.own)
-        if any(isinstance(value, Mapping) for value in changes.values()):
+        if any(isinstance(changes.get(name), Mapping) for name in THRESHOLDS):
             now = self.to_dict() | changes
             by, groups, thresholds = _grouped({name: now[name] for name in THRESHOLDS})
             return replace(self, by=by, groups=groups).replace(**changes | thresholds)
+        nics = {name: own for name, own in self.nics if name not in changes}
+        changes, apart = _apart(changes)
         leaves: dict[str, Value] = {
             name: (value if isinstance(value, jax.Array) else np.asarray(value, float))
             * np.ones(len(self.groups) if name in THRESHOLDS and self.groups else ())
             for name, value in changes.items()
         }
         own = {name: leaves.pop(name, value) for name, value in self.own.items()}
-        return replace(self, **leaves, own=own)
+        return replace(self, **leaves, own=own, nics=tuple(sorted((nics | apart).items())))
 
     def is_valid(self, knobs: Iterable[Knob] = ()) -> jax.Array:
         """Whether it can be run at all. Unlike the checks of `from_dict`, this takes tracers."""
@@ -168,7 +201,8 @@ class Setting:
     def by_nic(self, ports: int) -> Self:
         """With a value at every port for each knob that NICs hold, so that they may differ."""
         names = [name for name in (*KNOBS, *self.own) if name not in THRESHOLDS]
-        return self.replace(**{name: self[name] * np.ones(ports, np.float32) for name in names})
+        spread = self.replace(**{name: self[name] * np.ones(ports, np.float32) for name in names})
+        return replace(spread, nics=self.nics)
 
     def __getitem__(self, name: str) -> Value:
         return getattr(self, name) if name in KNOBS else self.own[name]
@@ -188,7 +222,9 @@ class Setting:
 
     def __repr__(self) -> str:
         law = [f"law={self.law!r}"] * (self.law != "dcqcn")
-        return f"Setting({', '.join([*law, *(f'{k}={self[k]}' for k in self._names())])})"
+        knobs = [f"{name}={self[name]}" for name in self._names()]
+        nics = [f"nics={ {name: dict(own) for name, own in self.nics} }"] * bool(self.nics)
+        return f"Setting({', '.join([*law, *knobs, *nics])})"
 
     def _names(self) -> list[str]:
         """A switch has its thresholds, whether or not the law heeds marks."""
@@ -226,6 +262,57 @@ def _plain(value: Value) -> Any:
         return [_plain(each) for each in array]
     number = float(str(array))
     return int(number) if number.is_integer() else number
+
+
+def _apart(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, tuple]]:
+    """Values by NIC, as the value of the other NICs and those that differ from it."""
+    usual, nics = dict(values), {}
+    for name, by_nic in values.items():
+        if isinstance(by_nic, Mapping):
+            if OTHER_NICS not in by_nic:
+                raise InputError(f"{name} is given by NIC, but has no value for {OTHER_NICS!r}")
+            numbers = {str(nic): float(_number(name, each)) for nic, each in by_nic.items()}
+            usual[name] = numbers[OTHER_NICS]
+            if own := sorted(each for each in numbers.items() if each[1] != usual[name]):
+                nics[name] = tuple(own)
+    return usual, nics
+
+
+def _grouped_alike(now: Mapping[str, Any], new: Mapping[str, Any], scenario: Any) -> dict[str, Any]:
+    """New thresholds laid over those that hold now, where the two are grouped in different ways.
+
+    A number, or a tier's, is for a port at host speed, and so cannot stand for a speed's or port's.
+    """
+    layers = [
+        (name, *_grouped({name: values[name]}))
+        for name in THRESHOLDS
+        for values in (now, new)
+        if name in values
+    ]
+    kinds = {by for _, by, _, _ in layers} - {"fabric"}
+    is_whole = all(name in new for name in THRESHOLDS)
+    if not kinds or not new.keys() & THRESHOLDS or (is_whole and _covers(new, scenario)):
+        return {}
+    fabric, common = scenario.fabric, kinds.pop() if len(kinds) == 1 else "port"
+    speed = fabric.port_gbps[fabric.marks] / fabric.host_gbps
+    wanted = scenario.port_groups(common)
+    merged: dict[str, Any] = {name: {} for name in THRESHOLDS}
+    for name, by, groups, arrays in layers:
+        held = dict(zip(groups or ("",), arrays[name].flat, strict=True))
+        own = scenario.port_groups(by) if groups else [""] * len(speed)
+        if missing := held.keys() - set(own) if by == "port" else None:
+            raise InputError(f"the fabric has no switch port {min(missing)}")
+        scales = KNOBS[name].scales and by in ("fabric", "tier") and common != "tier"
+        for group, key, factor in zip(wanted, own, speed**scales, strict=True):
+            if key in held:
+                merged[name][group] = round(float(held[key] * factor), 9)
+    return merged if wanted else {}
+
+
+def _covers(values: Mapping[str, Any], scenario: Any) -> bool:
+    """Whether the thresholds have a value for every port."""
+    by, groups, _ = _grouped({name: values[name] for name in THRESHOLDS})
+    return not groups or set(scenario.port_groups(by)) <= set(groups)
 
 
 def _group(key: Any) -> tuple[By, str]:

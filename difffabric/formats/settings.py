@@ -122,14 +122,14 @@ def read_settings(path: PathLike, scenario: Scenario) -> dict[str, Setting]:
     if not (columns and len(table)):
         with at(path):
             raise InputError("the table needs a column for a knob, and a row for a setting")
-    current, settings = scenario.setting.to_dict(), {}
+    settings = {}
     for row, line in enumerate(table.index):
         name = (table["setting"].iloc[row] if "setting" in table else "") or f"line {line}"
         given = {knob: cells[row] for knob, cells in columns.items() if not np.isnan(cells[row])}
         with at(path, line):
             if name in settings:
                 raise InputError(f"two settings are named {name!r}")
-            settings[name] = Setting.from_dict(current | given)
+            settings[name] = scenario.setting.overlaid(given, scenario)
     return settings
 
 

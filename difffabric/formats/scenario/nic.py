@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from difffabric.control.nic import Nic
 from difffabric.errors import InputError
 from difffabric.formats.scenario.tables import Section, Table
-from difffabric.formats.scenario.values import Share, Size, Time, spelling
+from difffabric.formats.scenario.values import Share, Size, Time, Whole, spelling
 
 
 class NicNumbers(Table):
@@ -31,6 +31,7 @@ class NicNumbers(Table):
     alpha_per_cnp: bool | None = None
     shapes_cuts: bool | None = None
     stalls_packets: bool | None = None
+    priority: Whole | None = None
 
 
 def read_nic(top: Section) -> Nic:
