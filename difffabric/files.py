@@ -20,18 +20,23 @@ _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be",
 # A terminal's bells, backspaces and colours are no sign of a binary file.
 _CONTROLS_AS_SPACES = bytes.maketrans(b"\a\b\x1a\x1b", b"    ")
 
+read_so_far: set[Path] = set()  # so that a command never writes over its own input
+
 
 def read_text(path: PathLike) -> str:
     """A file's text, with plain line ends and spaces, and no terminal colours."""
     with at(path):
         text = _decoded(read_bytes(Path(path)))
-    text = re.sub(r"\r*\n|\r", "\n", text) if "\r" in text else text
-    text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|[\x1a\ufeff\u200b]", "", text)  # colours, stray marks
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text)
+    for stray in "\x1a\ufeff\u200b":
+        text = text.replace(stray, "")
     text = re.sub(r"(?m)^```[\w-]* *$", "", text) if "```" in text else text  # pasted from a chat
     return text if text.isascii() else re.sub("[\xa0\u2009\u202f]", " ", text)
 
 
 def read_bytes(path: Path) -> bytes:
+    read_so_far.add(Path(os.path.realpath(path)))
     try:
         if path.is_dir():
             raise InputError("this is a folder; name a file in it")

@@ -155,9 +155,13 @@ def test_thresholds_out_of_proportion_are_kept_by_speed(tmp_path):
     assert setting.to_dict()["kmin_kb"] == {"25G": 30, "100G": 400}
 
 
-def test_more_rows_than_the_count_are_left_out_with_a_warning(tmp_path):
-    with pytest.warns(InputWarning, match="counts 2 flows, but there are 3"):
+def test_more_rows_than_the_count_are_refused_unless_it_picks_from_many(tmp_path):
+    with pytest.raises(InputError, match=r"counts 2 flows, but there are 3.*--ignore surplus"):
+        load(tmp_path, flows=FLOWS + "0 1 3 100 5 2\n")
+    with pytest.warns(InputWarning, match="Ignored as asked"), difffabric.ignoring("surplus"):
         assert_is_the_clean_scenario(load(tmp_path, flows=FLOWS + "0 1 3 100 5 2\n"))
+    with pytest.warns(InputWarning, match="counts 2 flows, but there are 257"):
+        assert_is_the_clean_scenario(load(tmp_path, flows=FLOWS + "0 1 3 100 5 2\n" * 255))
 
 
 def test_hosts_with_no_switch_reach_their_neighbours_and_no_others(tmp_path):

@@ -117,7 +117,7 @@ def test_damaged_or_pickled_data_is_refused(tmp_path):
         (["unnamed.npz"], "it holds arr_0, arr_1; it needs x and y"),
         (["cut.idx", "cut.idx"], "promises 320 bytes, but 319"),
         (["cut.idx"], "give `labels` too"),
-        (["absent.npz"], "cannot be read"),
+        (["absent.npz"], "no such file"),
     ]:
         with pytest.raises(InputError, match=complaint):
             read_dataset(*(tmp_path / name for name in files))

@@ -1,7 +1,8 @@
 """A scenario's file, written again with other values."""
 
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,16 +29,22 @@ _UNITS = {"bytes": "B", "us": "us"}
 def document_of_file(path: PathLike) -> Document:
     """A scenario file's tables. The files that it names are named in full, so that it can move."""
     top = Section.read(path)
+    tables = _with_files(top.values, lambda name: str(top.file(name).resolve()))
+    return {"format_version": top.version} | tables
 
-    def anchored(key: str, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: anchored(spelling(name, "_"), each) for name, each in value.items()}
-        if isinstance(value, list):
-            return [anchored(key, each) for each in value]
-        is_file = key in _NAMING_FILES and isinstance(value, str)
-        return str(top.file(value).resolve()) if is_file else value
 
-    return {"format_version": top.version} | anchored("", top.values)
+def relative_to(document: Document, folder: Path) -> Document:
+    """With its files named from `folder`, so that the two can move together."""
+    start = folder.resolve()
+    return _with_files(document, lambda name: Path(os.path.relpath(name, start)).as_posix())
+
+
+def _with_files(value: Any, change: Callable[[str], str], key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {k: _with_files(each, change, spelling(k, "_")) for k, each in value.items()}
+    if isinstance(value, list):
+        return [_with_files(each, change, key) for each in value]
+    return change(value) if key in _NAMING_FILES and isinstance(value, str) else value
 
 
 def document_of(scenario: Scenario, topology: PathLike) -> Document:

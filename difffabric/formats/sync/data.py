@@ -1,6 +1,7 @@
 """What a synchronization job reads besides its TOML: labelled data, and measured step times."""
 
 import gzip
+import io
 import math
 import zipfile
 import zlib
@@ -11,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from difffabric.errors import InputError, at
-from difffabric.files import MAX_FILE_BYTES
+from difffabric.files import MAX_FILE_BYTES, read_bytes
 from difffabric.formats.text.csv_table import numbers, read_table
 from difffabric.sync.env.cluster import MAX_WORKERS
 from difffabric.sync.env.data import Dataset
@@ -73,16 +74,15 @@ def _idx_name(path: Path) -> str:
 
 
 def _read_npz(path: Path) -> dict[str, np.ndarray]:
+    data = read_bytes(path)
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
             if sum(each.file_size for each in archive.infolist()) > MAX_FILE_BYTES:
                 raise InputError(f"its arrays are over the limit of {MAX_FILE_BYTES >> 20:,} MiB")
-        with np.load(path, allow_pickle=False) as arrays:
+        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
             return dict(arrays)
     except InputError:
         raise
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror}") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, MemoryError):
         raise InputError("this is no whole .npz file; for an IDX file, give `labels` too") from None
     except ValueError:
@@ -93,13 +93,12 @@ def _read_npz(path: Path) -> dict[str, np.ndarray]:
 
 def _read_idx(path: Path) -> np.ndarray:
     with at(path):
+        data = read_bytes(path)
         try:
-            with path.open("rb") as file:
-                packed = file.read(2) == b"\x1f\x8b"
-            with gzip.open(path) if packed else path.open("rb") as file:
-                data = file.read(MAX_FILE_BYTES + 1)
+            if data.startswith(b"\x1f\x8b"):
+                data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_FILE_BYTES + 1)
         except (OSError, EOFError, zlib.error) as error:
-            raise InputError(f"cannot be read: {getattr(error, 'strerror', 0) or error}") from None
+            raise InputError(f"cannot be read: {error}") from None
         if len(data) > MAX_FILE_BYTES:
             raise InputError(f"it is over the limit of {MAX_FILE_BYTES >> 20:,} MiB")
         if (

@@ -1,6 +1,7 @@
 """Synchronization jobs: TOML with a `[sync]` table, and the fabric's tables if it runs on one."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -35,6 +36,7 @@ from difffabric.sync.env.job import Job
 from difffabric.sync.env.networks.fabric_network import FabricNetwork
 from difffabric.sync.env.networks.simple import IdealNetwork, Network, NoNetwork
 from difffabric.sync.env.task import Task
+from difffabric.unmodelled import ignoring, names_of
 
 _FABRIC_TABLES = ("fabric", "nic", "setting", "background")
 
@@ -48,6 +50,7 @@ _OPTIMIZERS = {"sgd": optax.sgd, "momentum": _momentum, "adam": optax.adam}
 
 class _Top(Table):
     name: str | None = None
+    ignore: str | tuple[str, ...] = ()
 
 
 class _Sync(Table):
@@ -106,16 +109,24 @@ class _OnFabric(Table):
     ecmp_seed: Whole | None = None
 
 
-def load_job(source: PathLike, *, setting: settings.Sources | None = None) -> Job:
+def load_job(
+    source: PathLike, *, setting: settings.Sources | None = None, ignore: str | Iterable[str] = ()
+) -> Job:
     """A synchronization job from a TOML file or a bundled example's name.
 
     `setting` replaces the fabric's DCQCN setting: a preset, a `setting.toml`, or device dumps.
+    `ignore` names what to go on without, of what the files say and the model lacks.
     """
     top = Section.read(_located(source))
     with top.at():
         if "sync" not in top.values:
             raise InputError("a job needs a [sync] table; `difffabric examples rlp-paper` has one")
-    name = top.parse(_Top, ("sync", *_FABRIC_TABLES)).name or top.path.stem
+    given = top.parse(_Top, ("sync", *_FABRIC_TABLES))
+    with ignoring(*names_of(ignore), *names_of(given.ignore)):
+        return _job(top, given.name or top.path.stem, setting)
+
+
+def _job(top: Section, name: str, setting: settings.Sources | None) -> Job:
     sync = top.table("sync")
     options = _in_ms(sync.parse(_Sync, ("cluster", "task", "network")).given())
     cluster, task = _cluster(sync.table("cluster")), _task(sync.table("task"))

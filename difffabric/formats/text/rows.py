@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from difffabric.errors import InputError, at, warn
 from difffabric.files import PathLike, read_text
+from difffabric.unmodelled import not_modelled
 
 # What a spreadsheet shows for a failed formula, such as #N/A or #REF!. It is a cell, no comment.
 SHEET_ERROR = r"#(?:N/[ABD]\b|NV\b|[A-ZÀ-Ý¡¿][A-ZÀ-Ý/0]*[!?])"
 _COMMENT = re.compile(rf"(?:^|\s)(?:(?!{SHEET_ERROR})#|//).*")
 _NOTE = re.compile(r"(?<![^\s\d;,])\{[^{}]*\}?")  # as in HPCC's config_doc.txt
+_SPARE_ROWS = 100
 
 
 class Row(NamedTuple):
@@ -52,7 +54,11 @@ def data_rows(path: PathLike) -> Iterator[Row]:
 
 
 def counted(path: PathLike, rows: Iterator[Row], count: int, what: str) -> Iterator[Row]:
-    """The first `count` rows. The count rules, as it does in ns-3."""
+    """The first `count` rows, which are all that ns-3 reads.
+
+    HPCC's own files hold hundreds of spare rows, of which the count picks a few. Any other
+    surplus is more likely a count that was not brought up to date.
+    """
     found, prose = 0, None
     for row in rows:
         if found < count and re.match(SHEET_ERROR, row.fields[0]):
@@ -64,8 +70,12 @@ def counted(path: PathLike, rows: Iterator[Row], count: int, what: str) -> Itera
         if (found := found + 1) <= count:
             yield row
     counts = f"the header counts {count:,} {what}, but there are {found:,}"
-    if found > count:
+    if found > 2 * count + _SPARE_ROWS:
         warn(f"{path}: {counts}; only the first {count:,} are read, as in ns-3")
+    elif found > count:
+        with at(path):
+            cause = f"{counts}, so ns-3 would leave out the last {found - count:,}"
+            not_modelled("surplus", cause, "correct the count")
     elif found < count:
         line = prose.line if prose and any(map(is_data, rows)) else None
         with at(path, line):

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from difffabric.errors import InputError, at
-from difffabric.fabric.topology import MAX_NODES
+from difffabric.fabric.topology import MAX_NODES, Fabric
 from difffabric.files import PathLike
 from difffabric.formats.text.csv_table import numbers, read_table
 from difffabric.formats.text.rows import data_rows
@@ -34,7 +34,7 @@ _ALIASES = {
 _MAX_PATH = 64  # switches
 
 
-def read_messages(path: PathLike) -> Traffic:
+def read_messages(path: PathLike, fabric: Fabric | None = None) -> Traffic:
     """A row for each message. `after` names others by `id`, or by row from 0 if there is none."""
     table = read_table(path, _REQUIRED, _OPTIONAL, _ALIASES, _LISTS)
     with at(path):
