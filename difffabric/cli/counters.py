@@ -56,7 +56,8 @@ def command(
     counts = [runs or elapsed_us / max(float(each.elapsed_us), 1e-3) for each in results]
     table = compare(results, device, measured, counts)
     if json:
-        output.emit({"device": device, "agrees": bool(table["agrees"].all()), "counters": table})
+        answer = {"device": device, "agrees": bool(table["agrees"].all()), "counters": table}
+        output.emit(answer | {"cautions": scenario.cautions})
         return
     output.show_table(table, f"{device}, over {counts[0]:,.4g} runs of {scenario.name}")
     output.show(

@@ -14,7 +14,7 @@ from difffabric.comparison.file_keys import with_key
 from difffabric.control.law import RateLaw
 from difffabric.control.laws import EVERY_KNOB
 from difffabric.errors import InputError, at, unknown
-from difffabric.fabric.names import numbered
+from difffabric.fabric.names import Devices, numbered
 from difffabric.fabric.topology import CapacityChange, Fabric
 from difffabric.files import PathLike
 from difffabric.formats import settings
@@ -140,8 +140,9 @@ def _with_fabric_key(scenario: Scenario, key: str, value: Any) -> Scenario:
 
 def _between(fabric: Fabric, pair: str) -> tuple[int, ...]:
     ids = {str(node): node for node in range(fabric.nodes)}
-    ids |= {name.lower(): node for node, name in enumerate(fabric.node_names)}
-    if len(ends := [each.strip().lower() for each in pair.split(":")]) != 2:
+    ids |= {name: node for node, name in enumerate(fabric.node_names)}
+    known = Devices(ids)
+    if len(ends := [known.find(each) or each.strip() for each in pair.split(":")]) != 2:
         raise InputError("name a link by its two ends, as in link.leaf0:spine1")
     if strays := [each for each in ends if each not in ids]:
         raise unknown("node", strays[0], fabric.node_names)

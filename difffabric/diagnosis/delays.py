@@ -1,9 +1,11 @@
-"""Where each job lost time: along its critical path, at evenly spaced moments.
+"""Where each job's time went: along its critical path, at evenly spaced moments.
 
-At each moment the message on that path is paused, or held back though its bottleneck has room, or
-sent at its fair share of that bottleneck. Each of the three has a port to blame.
+At each moment the message on that path is paused, or out of window, or held back though its
+bottleneck has room, or sent at its fair share of that bottleneck. Each has a port to blame.
+Time that the job's own bytes and wires need is no delay, and is counted apart.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,20 +14,35 @@ from jaxtyping import Float, Int
 from difffabric.diagnosis.causes import Cause
 from difffabric.diagnosis.jobs import Job
 from difffabric.diagnosis.pauses import root_of, waits_for
-from difffabric.diagnosis.record import SLOW, Record
-from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS
+from difffabric.diagnosis.record import SLOW, Load, Record
 
 _FULL = 0.95  # a port that sends this share of the time has no room
+_LONG_US = 10  # a link with this delay, of 2 km, is a long one
+_NEEDED = 0.1  # of a message's time: a smaller need is no cause
 
 
 class Delay(NamedTuple):
+    """Time that can be won."""
+
     job: str
+    message: int
     at_us: float
     us: float
     cause: Cause
     port: int
-    by_pause: bool
+    root: int | None  # of the pause that it was lost in, if any
     jobs: Float[np.ndarray, " job"]  # each one's share of the load on the port
+
+
+class Need(NamedTuple):
+    """Time that no setting and no order of the senders wins."""
+
+    job: str
+    message: int
+    us: float
+    extra_us: float  # the part of it that the cause adds
+    cause: Cause
+    port: int
 
 
 def critical_path(record: Record, job: Job) -> Int[np.ndarray, " message"]:
@@ -43,76 +60,135 @@ def critical_path(record: Record, job: Job) -> Int[np.ndarray, " message"]:
     return np.array(path[::-1])
 
 
-def delays(record: Record, job: Job, moments: int) -> list[Delay]:
-    """Together no more than its messages took beyond their time alone on healthy links."""
+def account(record: Record, job: Job, moments: int) -> tuple[list[Delay], list[Need]]:
+    """The delays add up to no more than its messages took beyond their needs on healthy links."""
     path = critical_path(record, job)
     path = path[record.traffic.crosses[path]]
-    took_us = record.finish_us[path] - record.start_us[path]
-    excess_us = took_us - _healthy_us(record, path)
-    path, took_us, excess_us = (each[excess_us > 0] for each in (path, took_us, excess_us))
+    delays, needs = list[Delay](), [*_long_wires(record, job, path)]
+    took_us, healthy_us = record.finish_us[path] - record.start_us[path], _healthy_us(record, path)
+    path, took_us, healthy_us = (each[took_us > healthy_us] for each in (path, took_us, healthy_us))
     if not len(path):
-        return []
+        return delays, needs
     ends_us, each_us = np.cumsum(took_us), took_us.sum() / moments
     clock_us = (np.arange(moments) + 0.5) * each_us
     places = np.searchsorted(ends_us, clock_us)
-    found = []
     for place in np.unique(places):
-        times_us = record.finish_us[path[place]] - (ends_us[place] - clock_us[places == place])
-        own = [d for at_us in times_us for d in _at(record, job, path[place], at_us, each_us)]
-        most_us = each_us * len(times_us) * excess_us[place] / took_us[place]
+        message = int(path[place])
+        times_us = record.finish_us[message] - (ends_us[place] - clock_us[places == place])
+        stands_for = each_us * len(times_us) / took_us[place]
+        port, alone_us, sending_us, receiving_us = _on_host_links(record, job, message)
+        if (extra_us := receiving_us - sending_us) > _NEEDED * took_us[place]:
+            both_us = stands_for * receiving_us, stands_for * extra_us
+            needs.append(Need(job.name, message, *both_us, Cause.INCAST, port))
+        least_us = healthy_us[place] + max(sending_us, receiving_us) - alone_us
+        most_us = stands_for * max(took_us[place] - least_us, 0)
+        own = [d for at_us in times_us for d in _at(record, job, message, at_us, each_us)]
         scale = min(most_us / max(sum(delay.us for delay in own), 1e-9), 1)
-        found += [delay._replace(us=scale * delay.us) for delay in own]
-    return found
+        delays += [delay._replace(us=scale * delay.us) for delay in own if scale]
+    return delays, needs
+
+
+def _long_wires(record: Record, job: Job, messages: np.ndarray) -> Iterator[Need]:
+    """Each message ends a round trip after its last byte has left."""
+    paths, delay_us = record.routing.paths(0).of(messages), record.fabric.port_delay_us
+    is_far = (paths.over_ports(np.maximum, np.append(delay_us, 0)) >= _LONG_US).any(axis=1)
+    if (us := record.round_trip_us(paths) @ (is_far & record.finished[messages])) > 0:
+        ports = paths.ports(far := int(is_far.argmax()))
+        port = int(ports[delay_us[ports].argmax()])
+        yield Need(job.name, int(messages[far]), float(us), float(us), Cause.DISTANCE, port)
 
 
 def _healthy_us(record: Record, messages: np.ndarray) -> np.ndarray:
     """`ideal_us`, were no link rated below the usual speed. An unfinished message has none."""
-    ports = record.ports[messages]
+    paths = record.routing.paths(0).of(messages)
     rated = np.append(record.fabric.port_gbps * record.scenario.nic.efficiency, np.inf)
-    per_gbps = 1 / rated[ports].min(axis=1) - 1 / record.usual_gbps[ports].min(axis=1)
-    nic = record.scenario.nic
-    wire_bytes = record.traffic.bytes[messages] * nic.packet_bytes / nic.payload_bytes
-    healthy_us = record.ideal_us[messages] - wire_bytes * per_gbps / BYTES_PER_US_PER_GBPS
-    return np.where(record.finished[messages], healthy_us, 0)
+    rated_us, usual_us = (
+        record.wire_us(record.traffic.bytes[messages], paths.over_ports(np.add, gbps).min(axis=1))
+        for gbps in (rated, record.usual_gbps)
+    )
+    sending_us = np.maximum(usual_us, record.traffic.paced_us[messages])
+    return np.where(record.finished[messages], record.ideal_us[messages] - rated_us + sending_us, 0)
+
+
+def _on_host_links(record: Record, job: Job, message: int) -> tuple[int, float, float, float]:
+    """The port to the message's receiver, and the time that the message alone needs on the hosts'
+    links; then that of all its job's bytes that its sender sent, and its receiver got, meanwhile.
+    """
+    traffic, start_us, finish_us = record.traffic, record.start_us, record.finish_us
+    own = job.messages
+    own = own[
+        (traffic.src[own] == traffic.src[message]) | (traffic.dst[own] == traffic.dst[message])
+    ]
+    first_us, last_us = np.clip(
+        [start_us[own], finish_us[own]], start_us[message], finish_us[message]
+    )
+    meanwhile = (last_us - first_us) / (finish_us[own] - start_us[own]).clip(1e-9)
+    paths = record.routing.paths(record.routing.change(start_us[message])).of(own)
+    ports = paths.ports(int(np.searchsorted(own, message)))[[0, -1]]
+    sending_us, receiving_us = (
+        record.wire_us(paths.by_port(meanwhile * traffic.bytes[own]), record.usual_gbps)[ports]
+    ).clip(max=finish_us[message] - start_us[message])
+    alone_us = record.wire_us(traffic.bytes[message], record.usual_gbps[ports].min())
+    return int(ports[1]), alone_us, max(sending_us, alone_us), receiving_us
 
 
 def _at(record: Record, job: Job, message: int, at_us: float, span_us: float) -> list[Delay]:
     load, row = record.load(at_us, at_us), record.row(at_us)
     flow = int(np.searchsorted(load.messages, message))
-    ports, (bottleneck, fair_gbps) = load.ports[flow], load.fair_share(flow)
+    path, (bottleneck, fair_gbps) = load.paths.of(np.array([flow])), load.fair_share(flow)
+    ports = path.ports(0)
+    offered_gbps = min(load.offered_gbps[flow], path.over_ports(np.add, record.usual_gbps).min())
     # A row is a mean, and the message may have been in flight for only a part of it.
     ends_us = np.clip([record.start_us[message], record.finish_us[message]], *_span_us(record, row))
     covered = max(np.ptp(ends_us) / record.row_us, 1e-3)
-    paused = np.minimum(record.paused[row, ports] / covered, 1)
-    busy = (record.gbps[row, ports] / load.capacity_gbps[ports] / covered)[ports == bottleneck][0]
-    idle = max(1 - busy / _FULL - paused.max(), 0)
-    sending = 1 - paused.max() - idle
+    paused = min(path.mean(record.paused[row]).max() / covered, 1)
+    waiting = 0.0
+    if 0 < (window_bytes := record.traffic.window_bytes[message]) < record.traffic.bytes[message]:
+        window_us = record.wire_us(window_bytes, min(fair_gbps, offered_gbps))
+        waiting = (1 - paused) * max(1 - window_us / max(record.round_trip_us(path)[0], 1e-9), 0)
+    busy = record.gbps[row, bottleneck] / load.capacity_gbps[bottleneck] / covered
+    idle = max(1 - busy / _FULL - paused - waiting, 0)
+    sending = 1 - paused - waiting - idle
 
-    shares: list[tuple[float, Cause, int, bool]] = []
-    if paused.any():
-        following = waits_for(load, record.queue_kb[row])
-        root = root_of(int(ports[paused.argmax()]), following, record.paused[row])
-        shares.append((paused.max(), load.cause(root), root, True))
-    if record.marks[ports].any():
-        marked = int(ports[record.marks[ports].argmax()])
-        shares.append((idle, Cause.SLOW_RECOVERY, marked, False))
-    offered_gbps = min(load.offered_gbps[flow], record.usual_gbps[ports].min())
-    slowness = load.slowness(bottleneck)
+    longest = int(ports[record.fabric.port_delay_us[ports].argmax()])
+    shares: list[tuple[float, Cause, int, int | None]] = [
+        (waiting, Cause.SMALL_WINDOW, longest, None)
+    ]
+    if paused:
+        following = waits_for(load, record.queue_kb[row], record.paused[row])
+        most_paused = int(ports[record.paused[row, ports].argmax()])
+        cause = load.cause(root := root_of(most_paused, following, record.paused[row]))
+        blamed = load.slowness(root)[0] if cause == Cause.SLOW_LINK else root
+        shares.append((paused, cause, blamed, root))
+    if record.signals[ports].any():
+        congested = int(ports[record.signals[ports].argmax()])
+        shares.append((idle, Cause.SLOW_RECOVERY, congested, None))
+    slow_port, slowness = load.slowness(bottleneck)
     healthy_gbps = min(fair_gbps * (slowness if slowness > 1 / SLOW else 1), offered_gbps)
     slow, shared = (healthy_gbps - fair_gbps) / offered_gbps, 1 - healthy_gbps / offered_gbps
     # As factors of the time, so that neither takes the other's part.
     lost, factors = sending * (slow + shared), -np.log([1 - slow / (1 - shared), 1 - shared])
     if factors.sum() > 1e-6:
-        causes = (Cause.SLOW_LINK, load.cause_of_sharing(bottleneck))
-        parts = lost * factors / factors.sum()
-        shares += [
-            (part, cause, bottleneck, False) for part, cause in zip(parts, causes, strict=True)
-        ]
-    return [
-        Delay(job.name, at_us, span_us * share, cause, port, by_pause, load.jobs_through(port))
-        for share, cause, port, by_pause in shares
-        if share > 1e-4
-    ]
+        by_slowness, by_sharing = lost * factors / factors.sum()
+        shares.append((by_slowness, Cause.SLOW_LINK, slow_port, None))
+        shares.append((by_sharing, load.cause_of_sharing(bottleneck), bottleneck, None))
+    delays = []
+    for share, cause, port, paused_by in shares:
+        if cause == Cause.INCAST and port in ports:
+            share *= _of_other_jobs(load, flow, port)
+        if share > 1e-4:
+            us, jobs = (
+                span_us * share,
+                load.jobs_through(port if port in ports else paused_by or bottleneck),
+            )
+            delays.append(Delay(job.name, message, at_us, us, cause, port, paused_by, jobs))
+    return delays
+
+
+def _of_other_jobs(load: Load, flow: int, port: int) -> float:
+    """Their share of what the flow meets at a port. Its own job's bytes must pass there anyway."""
+    met, job = load.through(port), load.record.traffic.job[load.messages]
+    return float(met[job != job[flow]].sum() / max(met.sum() - met[flow], 1e-9))
 
 
 def _span_us(record: Record, row: int) -> tuple[float, float]:

@@ -4,14 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from difffabric.diagnosis import pauses
-from difffabric.diagnosis.causes import REMEDIES, Cause
-from difffabric.diagnosis.delays import Delay, delays
+from difffabric.diagnosis.causes import Cause, remedy
+from difffabric.diagnosis.delays import Delay, Need, account
 from difffabric.diagnosis.jobs import job_table, jobs_of
 from difffabric.diagnosis.record import Record
 from difffabric.engine.results import Result
@@ -21,8 +22,10 @@ if TYPE_CHECKING:
 
 _MOMENTS, _LEAST_MOMENTS = 600, 20  # for all jobs together, and for each
 _NOTABLE = 0.01  # of a job's time: a smaller delay is not reported
+_NEEDED = 0.1  # likewise, for time that no setting wins
 _SHOWN_SHARE = 0.1  # of a port's load: a job with less did not fill it
 _FINDINGS = ["cause", "port", "other_ports", "traffic", "delay_us", "delayed", "knob_mends"]
+_FINDINGS += ["needed_us", "advice"]
 _SPELLS = ["start_us", "end_us", "port", "cause", "traffic", "ports_paused", "paused_us", "delayed"]
 
 
@@ -35,43 +38,70 @@ class Diagnosis:
     result: Result
     pauses: list[pauses.Spell]
     delays: list[Delay]
+    needs: list[Need]
 
     @cached_property
     def jobs(self) -> pd.DataFrame:
-        """Each job's time, and how much of its whole run it lost."""
-        table, lost_us = job_table(self.result), self._by_job(self.delays)
-        return table.assign(delay_us=[lost_us.get(name, 0.0) for name in table["job"]])
+        """Each job's time; and of its whole run, how much it lost, and how much a cause needs."""
+        table, lost_us, needed_us = (
+            job_table(self.result),
+            *map(self._by_job, (self.delays, self.needs)),
+        )
+        return table.assign(
+            delay_us=[lost_us.get(name, 0.0) for name in table["job"]],
+            needed_us=[needed_us.get(name, 0.0) for name in table["job"]],
+        )
 
     @cached_property
     def findings(self) -> pd.DataFrame:
-        """A row for each cause and the traffic behind it, the largest delay first.
+        """A row for each cause and the traffic behind it, by the time that it adds.
 
-        `port` is where most of it happened, and `delayed` gives microseconds by job.
+        `port` is where most of it happened. `delay_us` can be won, and `delayed` gives it by job.
+        `needed_us` is what that traffic's own bytes or wires take there under any setting.
         """
-        groups = defaultdict(list)
+        names = self.result._scenario().traffic.job_names
+        groups: dict[tuple[Cause, int], tuple[list[Delay], list[Need]]] = defaultdict(
+            lambda: ([], [])
+        )
         for delay in self.delays:
-            groups[delay.cause, delay.jobs.argmax()].append(delay)
-        rows = []
-        for (cause, _), own in groups.items():
-            by_port: dict[int, float] = defaultdict(float)
-            for delay in own:
-                by_port[delay.port] += delay.us
-            if delayed := self._notable(own):
-                port = self._label(Counter(by_port).most_common(1)[0][0])
-                traffic = self._traffic(sum(delay.us * delay.jobs for delay in own))
-                others, mends = len(by_port) - 1, REMEDIES[cause][0]
-                rows.append(
-                    (str(cause), port, others, traffic, sum(delayed.values()), delayed, mends)
-                )
-        table = pd.DataFrame(rows, columns=_FINDINGS)
-        return table.sort_values("delay_us", ascending=False, kind="stable", ignore_index=True)
+            groups[delay.cause, int(delay.jobs.argmax())][0].append(delay)
+        for need in self.needs:
+            groups[need.cause, names.index(need.job)][1].append(need)
+        rows = [self._finding(cause, *own) for (cause, _), own in groups.items()]
+        ranked = sorted((row for row in rows if row), key=lambda row: -row["added_us"])
+        return pd.DataFrame(ranked, columns=_FINDINGS)
+
+    def _finding(self, cause: Cause, delays: list[Delay], needs: list[Need]) -> dict[str, Any]:
+        delayed = self._notable(delays)
+        if not self._notable([each._replace(us=each.extra_us) for each in needs], _NEEDED):
+            needs = []
+        if not (parts := [*(each for each in delays if each.job in delayed), *needs]):
+            return {}
+        by_port: dict[int, float] = defaultdict(float)
+        for part in parts:
+            by_port[part.port] += part.us
+        paused = bool(self._notable([each for each in delays if each.root is not None]))
+        shared = any(each.jobs.max() < 1 - _SHOWN_SHARE for each in delays if each.job in delayed)
+        message = max(parts, key=lambda each: each.us).message
+        loads = sum(each.us * each.jobs for each in delays)
+        return {
+            "cause": str(cause),
+            "port": self._label(Counter(by_port).most_common(1)[0][0]),
+            "other_ports": len(by_port) - 1,
+            "traffic": self._traffic(loads) if delayed else needs[0].job,
+            "delay_us": float(sum(delayed.values())),
+            "delayed": delayed,
+            "needed_us": float(sum(each.us for each in needs)),
+            "added_us": sum(delayed.values()) + sum(each.extra_us for each in needs),
+            **remedy(cause, self.result._scenario(), message, paused, shared)._asdict(),
+        }
 
     @cached_property
     def spells(self) -> pd.DataFrame:
         """A row for each spell of pauses, the longest first. `port` is where it began."""
-        by_root: dict[int, list[Delay]] = defaultdict(list)
+        by_root: dict[int | None, list[Delay]] = defaultdict(list)
         for delay in self.delays:
-            by_root[delay.port] += [delay] * delay.by_pause
+            by_root[delay.root].append(delay)
         rows = [
             (
                 *(spell.start_us, spell.end_us, self._label(spell.root), str(spell.cause)),
@@ -104,14 +134,26 @@ class Diagnosis:
             )
         if len(spells) and not said:
             said.append(f"Pauses began at {spells['port'].nunique():,} ports, and none stands out.")
+        incasts = [
+            each for each in self.needs if each.cause == Cause.INCAST and self.result.finished
+        ]
+        for job, needed_us in [*self._notable(incasts, share=0.5).items()][:1]:
+            span_us = self._spans_us[job]
+            said.append(
+                f"Of {job}'s {span_us:,.0f} us, its bytes need {needed_us:,.0f} on the receiver's "
+                f"link, so at most {max(span_us - needed_us, 0):,.0f} us can be won."
+            )
         for row in self.findings.head(most).to_dict("records"):
             others = f" and {row['other_ports']:,} more" * (row["other_ports"] > 0)
-            remedy = REMEDIES[Cause(row["cause"])][1]
+            effects = [f"delayed {delays_text(row['delayed'])}"] * bool(row["delayed"])
+            if row["needed_us"]:
+                what = "round trips" if row["cause"] == Cause.DISTANCE else "its bytes in any order"
+                effects.append(f"needs {row['needed_us']:,.0f} us for {what}")
             said.append(
                 f"{row['cause'][0].upper()}{row['cause'][1:]} at {row['port']}{others}, on the "
-                f"messages of {row['traffic']}, delayed {delays_text(row['delayed'])}."
-                + f" {remedy}"
-                * (not any(remedy in each for each in said))
+                f"messages of {row['traffic']}, {', and '.join(effects)}."
+                + f" {row['advice']}"
+                * (not any(row["advice"] in each for each in said))
             )
         return said or [
             f"No port was paused, and no job lost {_NOTABLE:.0%} of its time to congestion."
@@ -138,16 +180,20 @@ class Diagnosis:
             return names[order[0]]
         return " and ".join(f"{names[i]} ({shares[i]:.0%})" for i in order)
 
-    def _by_job(self, some: Iterable[Delay]) -> dict[str, float]:
+    def _by_job(self, some: Iterable[Delay | Need]) -> dict[str, float]:
         lost_us: dict[str, float] = defaultdict(float)
         for delay in some:
             lost_us[delay.job] += float(delay.us)
         return dict(sorted(lost_us.items(), key=lambda item: -item[1]))
 
-    def _notable(self, some: Sequence[Delay]) -> dict[str, float]:
+    def _notable(self, some: Sequence[Delay | Need], share: float = _NOTABLE) -> dict[str, float]:
+        by_job = self._by_job(some)
+        return {job: us for job, us in by_job.items() if us >= share * self._spans_us[job]}
+
+    @cached_property
+    def _spans_us(self) -> "pd.Series[float]":
         jobs = self.jobs.set_index("job")
-        span_us = jobs["finish_us"].clip(upper=float(self.result.elapsed_us)) - jobs["start_us"]
-        return {job: us for job, us in self._by_job(some).items() if us >= _NOTABLE * span_us[job]}
+        return jobs["finish_us"].clip(upper=float(self.result.elapsed_us)) - jobs["start_us"]
 
     def __repr__(self) -> str:
         return "\n".join(self.sentences())
@@ -164,5 +210,5 @@ def diagnose(result: Result) -> Diagnosis:
     record = Record(result)
     jobs = jobs_of(record.traffic)
     moments = max(_MOMENTS // len(jobs), _LEAST_MOMENTS)
-    lost = [delay for job in jobs for delay in delays(record, job, moments)]
-    return Diagnosis(result, pauses.spells(record), lost)
+    delays, needs = zip(*(account(record, job, moments) for job in jobs), strict=True)
+    return Diagnosis(result, pauses.spells(record), [*chain(*delays)], [*chain(*needs)])

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float, Int
+from scipy.sparse import csr_array
 
 from difffabric.diagnosis.causes import Cause
-from difffabric.diagnosis.record import Load, PerPort, Record
+from difffabric.diagnosis.paths import PerPort
+from difffabric.diagnosis.record import Load, Record
 
 _MOST_WINDOWS = 400
 _GAP_WINDOWS = 3  # pauses of one root that are further apart are two spells
@@ -32,17 +34,19 @@ class Spell:
         return sum(self.tree.values())
 
 
-def waits_for(load: Load, queue_kb: PerPort) -> Int[np.ndarray, " port"]:
-    """For each port, the next port in whose queue most of its bytes are; itself if none."""
-    count = len(queue_kb)
-    here, there = load.ports[:, :-1].ravel(), load.ports[:, 1:].ravel()
-    offered = np.repeat(load.offered_gbps, load.ports.shape[1] - 1)
-    pairs, pair = np.unique(here * count + there, return_inverse=True)
-    here, there = np.divmod(pairs, count)
-    held_kb = queue_kb[there] * np.bincount(pair, offered) / load.by_port(load.offered_gbps)[there]
-    order = np.argsort(held_kb)
-    order = order[held_kb[order] > 0]
-    following = np.arange(count)
+def waits_for(load: Load, queue_kb: PerPort, paused: PerPort) -> Int[np.ndarray, " port"]:
+    """For each paused port, the next port in whose queue most of its bytes are; itself if none."""
+    fabric, hops, shares = load.record.fabric, load.paths.hops, load.paths.shares
+    offered = np.repeat(load.offered_gbps, hops.shape[1] - 1)
+    steps = hops[:, :-1].ravel(), hops[:, 1:].ravel()
+    onward = csr_array((offered, steps), (shares.shape[0], shares.shape[0]))
+    kb_per_gbps = queue_kb / load.paths.by_port(load.offered_gbps).clip(1e-9)
+    waiting, queued = np.flatnonzero(paused), np.flatnonzero(queue_kb)
+    held = (shares[:, waiting].T @ onward @ shares[:, queued]).tocoo()
+    here, there = waiting[held.row], queued[held.col]
+    order = np.argsort(held.data * kb_per_gbps[there])
+    order = order[(fabric.port_peer[here] == fabric.port_node[there])[order]]
+    following = np.arange(len(queue_kb))
     following[here[order]] = there[order]  # the largest is written last
     return following
 
@@ -76,7 +80,7 @@ def spells(record: Record) -> list[Spell]:
             continue
         load = record.load(first * record.row_us, (first + len(rows)) * record.row_us)
         paused = rows.mean(axis=0)
-        following = waits_for(load, record.queue_kb[first : first + width].max(axis=0))
+        following = waits_for(load, record.queue_kb[first : first + width].max(axis=0), paused)
         by_root = defaultdict(list)
         for port in np.flatnonzero(paused).tolist():
             by_root[root_of(port, following, paused)].append(port)

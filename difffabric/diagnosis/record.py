@@ -2,33 +2,33 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from difffabric.diagnosis.causes import Cause
-from difffabric.engine.build import route
+from difffabric.diagnosis.paths import Paths, PerPort, Routing
 from difffabric.engine.results import Result
 from difffabric.errors import InputError
+from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS
 from difffabric.fabric.topology import Kind
-
-PerPort = Float[np.ndarray, " port"]
 
 SLOW = 0.95  # a link with less than this share of the usual speed is slow
 _ONE_RECEIVER = 0.8  # a port with this share of its load for one host is part of an incast
 
 
 class Record:
-    """Per-port arrays have one more entry, of endless capacity, which NO_PORT indexes."""
+    """Per-port arrays have one more entry, of endless capacity, for the hops that a route lacks."""
 
     def __init__(self, result: Result) -> None:
         self.scenario = scenario = result._scenario()
         if result.series is None:
             raise InputError("a diagnosis needs a recorded run: call `simulate` with record=True")
-        self.fabric, self.traffic, self.ports = (
+        self.fabric, self.traffic, self.routing = (
             scenario.fabric,
             scenario.traffic,
-            route(scenario).data,
+            Routing(scenario),
         )
         self.end_us = float(result.elapsed_us)
         self.start_us, self.finish_us = (
@@ -37,7 +37,11 @@ class Record:
         )
         self.finished = np.isfinite(result.finish_us)
         self.ideal_us = np.asarray(result.ideal_us, float)
-        self.marks = np.append(result.port_marks, 0)
+        # What makes senders slow down: marks, or under a law that heeds none, queues.
+        in_switch_kb = np.asarray(result.port_peak_kb) * self.fabric.marks
+        self.signals = np.append(
+            result.port_marks if scenario.setting.heeds_marks else in_switch_kb, 0
+        )
         series = result.series
         self.rows, self.row_us = len(series.time_us), float(series.time_us[0])
         self.queue_kb, self.paused, self.gbps = (
@@ -55,16 +59,19 @@ class Record:
     def row(self, at_us: float) -> int:
         return min(int(at_us / max(self.row_us, 1e-9)), self.rows - 1)
 
-    def capacity_gbps(self, at_us: float) -> PerPort:
-        share = np.ones(len(self.fabric.ends))
-        for change in sorted(self.fabric.schedule, key=lambda change: change.at_us):
-            if change.at_us <= at_us:
-                share[list(change.links)] = max(change.share, 1e-6)
-        return self._per_port(self.fabric.gbps * share)
-
     def load(self, from_us: float, to_us: float) -> "Load":
         sending = (self.start_us <= to_us) & (self.finish_us > from_us) & self.traffic.crosses
-        return Load(self, np.flatnonzero(sending), self.capacity_gbps(to_us))
+        messages, change = np.flatnonzero(sending), self.routing.change(to_us)
+        capacity_gbps = self._per_port(self.routing.link_gbps[change].clip(1e-4))
+        return Load(self, messages, self.routing.paths(change).of(messages), capacity_gbps)
+
+    def round_trip_us(self, paths: Paths) -> Float[np.ndarray, " message"]:
+        """On the wires alone."""
+        return 2 * paths.over_ports(np.maximum, np.append(self.fabric.port_delay_us, 0)).sum(axis=1)
+
+    def wire_us(self, payload_bytes: Any, gbps: Any) -> Any:
+        nic = self.scenario.nic
+        return payload_bytes * nic.packet_bytes / nic.payload_bytes / gbps / BYTES_PER_US_PER_GBPS
 
 
 @dataclass(frozen=True)
@@ -73,24 +80,18 @@ class Load:
 
     record: Record
     messages: Int[np.ndarray, " flow"]
+    paths: Paths
     capacity_gbps: PerPort
 
     @cached_property
-    def ports(self) -> Int[np.ndarray, "flow hop"]:
-        return self.record.ports[self.messages] % len(self.capacity_gbps)
-
-    @cached_property
     def offered_gbps(self) -> Float[np.ndarray, " flow"]:
-        nic = self.ports[:, 0]
+        nic = self.paths.hops[:, 0]
         return self.record.usual_gbps[nic] / np.bincount(nic)[nic]
-
-    def by_port(self, values: np.ndarray) -> PerPort:
-        per_hop = np.repeat(values, self.ports.shape[1])
-        return np.bincount(self.ports.ravel(), per_hop, len(self.capacity_gbps))
 
     def through(self, port: int) -> Float[np.ndarray, " flow"]:
         """What each flow offers this port."""
-        return self.offered_gbps * (self.ports == port).any(axis=1)
+        is_port = np.arange(len(self.capacity_gbps)) == port
+        return self.offered_gbps * self.paths.mean(is_port).sum(axis=1)
 
     def jobs_through(self, port: int) -> Float[np.ndarray, " job"]:
         """Each job's share of the load on a port."""
@@ -100,28 +101,45 @@ class Load:
 
     def fair_share(self, flow: int) -> tuple[int, float]:
         """The flow's bottleneck port and its max-min fair rate, by progressive filling."""
-        free, rising = self.capacity_gbps.copy(), np.ones(len(self.messages), bool)
+        paths, free = self.paths, self.capacity_gbps
+        rising = np.ones(len(self.messages), bool)
         while True:
-            share = free / self.by_port(rising).clip(1e-9)
-            rate = share[self.ports].min(axis=1)
+            share = free / paths.by_port(rising).clip(1e-9)
+            rate = paths.over_ports(np.minimum, share).min(axis=1)
             # A port is full once none of its flows is held lower somewhere else.
-            held = (rising[:, None] & (rate[:, None] < share[self.ports] * (1 - 1e-9))).ravel()
-            full = np.bincount(self.ports.ravel(), held, len(free)) == 0
-            settles = rising[:, None] & full[self.ports] & np.isfinite(share[self.ports])
-            if settles[flow].any():
-                return int(self.ports[flow, settles[flow]][-1]), float(rate[flow])
-            free = free - self.by_port(settles.any(axis=1) * rate)
-            rising &= ~settles.any(axis=1)
+            lowest = paths.least_by_port(np.where(rising, rate, np.inf))
+            full = np.isfinite(share) & (lowest >= share * (1 - 1e-9))
+            settles = rising & paths.over_ports(np.maximum, full).any(axis=1)
+            if settles[flow]:
+                ports = paths.ports(flow)
+                return int(ports[full[ports]][-1]), float(rate[flow])
+            free = free - paths.by_port(settles * rate)
+            rising &= ~settles
 
     def cause(self, port: int) -> Cause:
         """Why the port is offered more than it carries: whichever factor is the larger."""
-        usual, slowness = self.record.usual_gbps[port], self.slowness(port)
+        usual, (_, slowness) = self.record.usual_gbps[port], self.slowness(port)
         if slowness > 1 / SLOW and slowness >= self.through(port).sum() / usual:
             return Cause.SLOW_LINK
         return self.cause_of_sharing(port)
 
-    def slowness(self, port: int) -> float:
-        return float(self.record.usual_gbps[port] / self.capacity_gbps[port])
+    def slowness(self, port: int) -> tuple[int, float]:
+        """The slow port that overloads this one, and the factor by which it does.
+
+        Where packets are spread, that may be another, whose load this one has taken.
+        """
+        usual, slowness = (
+            self.record.usual_gbps,
+            self.record.usual_gbps[:-1] / self.capacity_gbps[:-1],
+        )
+        if self.record.fabric.routing == "ecmp" or slowness.max() <= 1:
+            return port, float(slowness[port])
+        healthy, through = self.record.routing.healthy.of(self.messages), self.through(port)
+        taken = through.sum() / max(healthy.by_port(self.offered_gbps)[port], 1e-9 * usual[port])
+        lost = healthy.by_port(through)[:-1] * (1 - 1 / slowness)
+        if slowness[port] > 1 / SLOW or not lost.any():
+            return port, float(slowness[port] * min(taken, 1))
+        return int(lost.argmax()), float(taken)
 
     def cause_of_sharing(self, port: int) -> Cause:
         fabric, through = self.record.fabric, self.through(port)
@@ -130,11 +148,13 @@ class Load:
         as_fast_as_a_host = fabric.usual_gbps[port // 2] >= fabric.host_gbps
         if to_host or (as_fast_as_a_host and by_receiver.max() > _ONE_RECEIVER * through.sum()):
             return Cause.INCAST
+        if fabric.routing != "ecmp":
+            return Cause.OVERSUBSCRIPTION
         # ECMP chooses among a switch's ports upwards, and so among the ports down into a switch.
         here, there = fabric.tier[fabric.port_node], fabric.tier[fabric.port_peer]
         shared_end = fabric.port_node if there[port] >= here[port] else fabric.port_peer
         beside = (shared_end == shared_end[port]) & (here == here[port]) & (there == there[port])
-        offered, usual = self.by_port(self.offered_gbps)[:-1], self.record.usual_gbps[:-1]
+        offered, usual = self.paths.by_port(self.offered_gbps)[:-1], self.record.usual_gbps[:-1]
         if_even = max(offered[beside].sum() / usual[beside].sum(), 1)
         unevenness = offered[port] / usual[port] / if_even
         return Cause.COLLISION if unevenness > if_even else Cause.OVERSUBSCRIPTION

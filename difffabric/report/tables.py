@@ -49,7 +49,7 @@ def diagnosis_tables(diagnosis: Diagnosis, most: int = 8) -> dict[str, pd.DataFr
     longest = f": the {most} longest of {len(spells):,}" * (len(spells) > most)
     found = {
         "Jobs": diagnosis.jobs,
-        "What delayed them": diagnosis.findings.head(most),
+        "What delayed them": diagnosis.findings.head(most).drop(columns="advice"),
         f"Spells of pauses{longest}": spells.head(most).sort_values("start_us"),
     }
     return {title: with_delays_as_text(table) for title, table in found.items() if len(table)}

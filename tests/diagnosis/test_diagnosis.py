@@ -13,6 +13,8 @@ from difffabric import InputError, Scenario, Traffic, diagnose, simulate
 from difffabric.fabric import leaf_spine
 from difffabric.report import page
 from difffabric.report.tables import hottest_ports
+from difffabric.traffic.compose import labelled
+from difffabric.traffic.graph import Collective
 
 PLANTED = runpy.run_path(str(Path(__file__).parents[2] / "experiments" / "diagnosis_planted.py"))
 US_PER_MB = 83  # at 100 Gb/s, with ns-3's headers and whole nanoseconds
@@ -53,14 +55,64 @@ def test_pauses_are_traced_to_the_port_and_the_traffic_that_began_them(storm):
     assert storm.spells["paused_us"].sum() == pytest.approx(float(result.paused_us), rel=1e-4)
 
 
-def test_each_jobs_delay_is_its_time_less_its_time_alone(storm):
-    jobs = storm.jobs.set_index("job")
-    for job, mb in ((NAME, 8), ("victim", 12)):
-        assert jobs["delay_us"][job] == pytest.approx(
-            jobs["time_us"][job] - mb * US_PER_MB, rel=0.1
-        )
-    assert jobs["delay_us"]["apart"] < 10
-    assert set(storm.findings["delayed"][0]) == {NAME, "victim"}
+def test_each_jobs_delay_is_its_time_less_what_its_bytes_need(storm):
+    jobs, incast = storm.jobs.set_index("job"), storm.findings.iloc[0]
+    assert jobs["delay_us"]["victim"] == pytest.approx(
+        jobs["time_us"]["victim"] - 12 * US_PER_MB, rel=0.1
+    )
+    assert jobs["needed_us"][NAME] == pytest.approx(6 * 8 * US_PER_MB, rel=0.02)
+    assert jobs["delay_us"][[NAME, "apart"]].max() < 10
+    assert set(incast["delayed"]) == {"victim"} and incast["knob_mends"] == "partly"
+
+
+def test_an_incast_that_pauses_nothing_gets_no_advice_on_pauses_or_on_its_order():
+    scenario = on_two_spines([Traffic.of([0, 4, 8, 13], 12, 4e6).named("save")], [0, 1, 2, 3])
+    roomy = scenario.fabric.replace(buffer_bytes=2**28)
+    diagnosis = diagnose(simulate(scenario.replace(fabric=roomy, setting="hpcc"), record=True))
+    save, said = diagnosis.jobs.iloc[0], " ".join(diagnosis.sentences())
+    assert save["needed_us"] == pytest.approx(16 * US_PER_MB, rel=0.02)
+    assert save["delay_us"] == pytest.approx(save["time_us"] - 16 * US_PER_MB, rel=0.15)
+    assert f"at most {save['time_us'] - save['needed_us']:,.0f} us can be won" in said
+    assert "pauses" not in said and "stagger" not in said and "different times" not in said
+
+
+def test_of_two_jobs_at_one_receiver_each_is_delayed_by_the_others_bytes():
+    parts = [Traffic.of([0, 4], 12, 4e6).named("a"), Traffic.of([8, 9], 12, 4e6).named("b")]
+    diagnosis = diagnose(simulate(on_two_spines(parts, [0, 1, 2, 3]), record=True))
+    jobs = diagnosis.jobs[:2]
+    assert jobs["needed_us"].tolist() == pytest.approx([8 * US_PER_MB] * 2, rel=0.02)
+    lost_us = jobs["time_us"] - 8 * US_PER_MB
+    assert jobs["delay_us"].tolist() == pytest.approx(lost_us.tolist(), rel=0.15)
+    assert "run these jobs at different times" in diagnosis.findings["advice"][0]
+
+
+def test_too_few_bytes_in_flight_over_a_long_link_are_named_with_buffsize():
+    """4 MiB a round trip of 800 us is 42 Gb/s, so on links of 100 over half the time is lost."""
+    fabric = leaf_spine(2, 1, spines=1, buffer_bytes=2**28)
+    fabric = fabric.replace(delay_us=np.where(np.arange(4) == fabric.uplinks[0], 400.0, 0))
+    traffic = Traffic.of(0, 1, 1e8, window_bytes=4 * 2**20)
+    for sent, advice in (
+        (traffic, "`window_bytes`"),
+        (labelled(traffic, Collective("dp", "all-reduce", 2, 1e8)), "`buffsize`"),
+    ):
+        diagnosis = diagnose(simulate(Scenario(fabric, sent, nic="hpcc-ns3"), record=True))
+        first = diagnosis.findings.iloc[0]
+        assert first["cause"] == "small window" and advice in diagnosis.sentences()[0]
+        assert first["delay_us"] == pytest.approx(1e8 / 2**22 * 800 - 100 * US_PER_MB, rel=0.1)
+
+
+@pytest.mark.parametrize("routing", ["spray", "adaptive"])
+def test_spread_packets_meet_every_slow_link_and_never_collide(routing):
+    """One of leaf0's four uplinks has a quarter of its speed."""
+    fabric = leaf_spine(2, 4, spines=4, buffer_bytes=4 * 2**20).replace(routing=routing)
+    traffic = Traffic.of(np.arange(4), 4 + np.arange(4), 8e6)
+    for port in (f"leaf0>spine{spine}" for spine in range(4)):
+        is_slow = np.arange(16) == fabric.port_labels.index(port) // 2
+        slowed = fabric.replace(gbps=np.where(is_slow, 25.0, 100))
+        result = simulate(Scenario(slowed, traffic, "pfc-only", "hpcc-ns3"), record=True)
+        findings, lost_us = diagnose(result).findings, float(result.completion_us) - 8 * US_PER_MB
+        assert findings[["cause", "port"]].values.tolist() == [["slow link", port]]
+        assert findings["delay_us"][0] == pytest.approx(lost_us, rel=0.1)
 
 
 def test_full_uplinks_are_no_collision_and_idle_ones_are():
