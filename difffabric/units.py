@@ -13,6 +13,8 @@ from difffabric.errors import InputError
 
 Written = str | int | float
 
+IN_DOUBT = "?"  # as a decimal mark: the text could come from where it is a point, or a comma
+
 _QUANTITY = re.compile(r"([+-]?[.,]?\d(?:[\d.,]|[_' ](?=\d))*(?:[eE][+-]?\d{1,3})?)\s*(.*)", re.S)
 _GROUPED = re.compile(
     r"[+-]?[1-9]\d{0,2}(?P<mark>[,.' ])\d{3}(?P<more>((?P=mark)\d{3})*((?!(?P=mark))[.,]\d*)?)"
@@ -38,6 +40,9 @@ _MICROSECONDS = {
     }.items()
     for name in names.split()
 }
+_METRES = {"cm": Decimal("0.01"), "km": Decimal(1000), "in": Decimal("0.0254")}
+_METRES |= dict.fromkeys(("m", "meter", "meters", "metre", "metres"), Decimal(1))
+_METRES |= dict.fromkeys(("ft", "feet"), Decimal("0.3048"))
 _COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 
 
@@ -78,6 +83,14 @@ def time_us(text: Written, unit: str | None = None) -> float:
     if written.lower() not in _MICROSECONDS:
         raise InputError(f"{text!r} is no time: its unit must be ns, us, ms, s, min or h")
     return _finite(text, amount * _MICROSECONDS[written.lower()])
+
+
+def length_m(text: Written, unit: str | None = None) -> float:
+    """A length in metres. A bare number is in `unit`, and is refused if there is none."""
+    amount, written = _split(text, unit, "length", "3 m")
+    if written.lower() not in _METRES:
+        raise InputError(f"{text!r} is no length: its unit must be m, km, cm, ft or in")
+    return _finite(text, amount * _METRES[written.lower()])
 
 
 def count(text: Written) -> float:
@@ -162,10 +175,10 @@ def _ungrouped(digits: str, whole: bool, decimal: str | None) -> str:
     mark, bare = match["mark"], digits.replace(match["mark"], "")
     if match["more"] or mark not in ",.":
         return bare
-    if decimal is None and whole == (mark == "."):
+    if decimal in (None, IN_DOUBT) and (whole == (mark == ".") or (decimal and not whole)):
         fraction = float(digits.replace(",", "."))
         raise InputError(f"{digits!r} can be read in two ways: write {bare} or {fraction:g}")
-    return digits if mark == (decimal or ".") else bare
+    return digits if mark == ("," if decimal == "," else ".") else bare
 
 
 def _prefix(match: re.Match[str]) -> int:

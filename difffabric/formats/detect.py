@@ -11,7 +11,7 @@ from difffabric.formats.devices.connectx.dump import is_dump
 from difffabric.formats.devices.switches import system_of
 from difffabric.formats.ns3 import config as ns3_config
 from difffabric.formats.text.rows import Row, is_data, split
-from difffabric.formats.workloads import chakra, nccl
+from difffabric.formats.workloads import chakra, messages, nccl
 
 _HEAD_CHARACTERS = 250_000
 
@@ -35,31 +35,40 @@ class Format(StrEnum):
 def detect(path: Path) -> Format:
     if chakra.is_trace(path):
         return Format.CHAKRA
-    text = read_text(path)[:_HEAD_CHARACTERS]
-    if not text.strip():
+    whole = read_text(path)
+    if not (text := whole[:_HEAD_CHARACTERS].strip("\n")).strip():
         with at(path):
             raise InputError("the file is empty")
-    tables = set(re.findall(r"(?m)^[ \t]*\[+[ \t]*(\w+)", text.lower()))
-    if text.lstrip().startswith("{") and nccl.is_output(text):
-        return Format.NCCL
-    if tables == {"setting"} or re.match(r'\s*\{\s*["}]', text):
+    tables = set(re.findall(r"(?m)^[ \t]*\[+[ \t]*(\w+)[\w. -]*\]+[ \t]*(?:#|$)", text.lower()))
+    if tables == {"setting"}:
         return Format.SETTING
     if path.suffix.lower() == ".toml" or "fabric" in tables:
         return Format.SCENARIO
+    if nccl.is_output(text) or nccl.is_output(_likeliest_test(whole)):
+        return Format.NCCL
+    if re.match(r'\s*\{\s*["}]', text):
+        return Format.SETTING
     if ns3_config.is_config(text):
         return Format.CONFIG
     if re.search(r"(?im)^[ \t]*connections[ \t]+\d", text) and re.search(r"\d->\d", text):
         return Format.HTSIM
     if cabling.is_cabling(text):
         return Format.CABLING
-    if nccl.is_output(text):
-        return Format.NCCL
+    rows = [Row(0, fields) for line in text.split("\n", 100)[:100] if (fields := split(line))]
+    by_shape = _by_shape(rows, path)
+    if by_shape is not Format.FLOWS and messages.is_messages(text):
+        return Format.MESSAGES
     if is_dump(text) or system_of(text):
         return Format.SETTING
     if re.search(r"(?i)\b(NONE|ALLREDUCE|ALLGATHER|REDUCESCATTER|ALLTOALL)\w*[ \t,;]+\d.*\d", text):
         return Format.WORKLOAD
-    rows = [Row(0, fields) for line in text.split("\n", 100)[:100] if (fields := split(line))]
-    return _by_shape(rows, path)
+    return by_shape
+
+
+def _likeliest_test(text: str) -> str:
+    """A job's own output may come before and after that of nccl-tests, at any length."""
+    places = (text.find(word) for word in ("busbw", " Pid ", " float "))
+    return "\n".join(text[max(n - 200, 0) : n + 10_000] for n in places if n >= 0)
 
 
 def _by_shape(rows: list[Row], path: Path) -> Format:

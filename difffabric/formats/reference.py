@@ -11,7 +11,7 @@ from difffabric.engine.results import SCALARS
 from difffabric.errors import InputError, at
 from difffabric.files import PathLike
 from difffabric.formats.loading import load
-from difffabric.formats.settings import read_settings
+from difffabric.formats.settings_table import read_settings
 from difffabric.formats.text.csv_table import numbers, read_table
 from difffabric.scenario import Scenario
 

@@ -64,7 +64,7 @@ def test_messages_wait_for_ids_in_any_order(saved):
         ("src,dst,bytes\n0,1,5\n0,1,-5", "line 3: bytes must be 0 or more"),
         ("src,dst,bytes\n0,1,5\n0,70000,5", "line 3: dst must be from 0 to 65,535"),
         ("src,dst,bytes,start_us\n0,1,5,1.7e15", "line 2: start_us must be from 0"),
-        ("src,dst,bytes,start_ms\n0,1,5,1", "did you mean 'start_us'"),
+        ("src,dst,bytes,start_time\n0,1,5,1", "line 2: the start_time '1' needs a unit"),
         ("src,dst,bytes,after\n0,1,5,9", "line 2: after: no message has the id '9'"),
         ("src,dst,bytes,after\n0,1,5,1\n1,0,5,0", "table.csv: .*circle"),
         ("src,dst,bytes,path\n0,1,5,leaf", "line 2: path: 'leaf' is not"),

@@ -80,7 +80,7 @@ def test_a_table_with_decimal_commas_has_points_for_thousands(tmp_path):
     [
         ("tor-a,Ethernet8,gpu3,mlx5_0,400G", "line 9: tor-a Ethernet8 goes to gpu2 .* on line 4"),
         ("top,swp1,tor-a,Ethernet64,400G", "line 9: .* at 800 Gb/s on line 6"),
-        ("TOR-A,Ethernet16,gpu3,mlx5_0,400G", "'TOR-A' is 'tor-a' on an earlier line"),
+        ("TOR-A,Et8,gpu3,mlx5_0,400G", "line 9: tor-a Ethernet8 goes to gpu2"),
         ("tor-a,Ethernet16,gpu3,mlx5_0,400", "line 9: the speed '400' needs a unit"),
         ("tor-a,Ethernet16,,mlx5_0,400G", "line 9: peer: empty"),
     ],

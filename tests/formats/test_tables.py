@@ -1,6 +1,6 @@
 import pytest
 
-from difffabric.errors import InputError, InputWarning
+from difffabric.errors import InputError
 from difffabric.formats.text.csv_table import numbers, read_table
 from difffabric.formats.text.rows import split
 
@@ -75,9 +75,9 @@ def test_a_header_alone_is_an_empty_table(tmp_path):
     assert len(numbers(table_of(tmp_path, "src,dst,bytes"), "src")) == 0
 
 
-def test_an_unrelated_column_is_a_warning(tmp_path):
-    with pytest.warns(InputWarning, match="'comment'"):
-        table_of(tmp_path, "src,dst,bytes,comment\n1,0,5,x\n")
+@pytest.mark.filterwarnings("error")
+def test_an_unrelated_column_is_passed_over_in_silence(tmp_path):
+    assert list(table_of(tmp_path, "src,dst,bytes,comment\n1,0,5,x\n")) == ["src", "dst", "bytes"]
 
 
 def test_a_column_with_decimal_commas_settles_its_ambiguous_cells(tmp_path):
@@ -92,7 +92,7 @@ def test_decimal_commas_in_any_column_make_a_point_a_thousands_mark(tmp_path):
 
 
 def test_a_list_of_two_is_no_decimal_comma(tmp_path):
-    table = table_of(tmp_path, 'src,dst,bytes,start_us,id\n1,0,5,1.200,"0,1"\n', lists=["id"])
+    table = table_of(tmp_path, 'src,dst,bytes,start_us,id\n1,0,5,1.200,"0,1"\n', texts=["id"])
     assert numbers(table, "start_us").tolist() == [1.2]
 
 

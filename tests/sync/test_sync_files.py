@@ -56,7 +56,7 @@ def test_measured_times_set_the_count_of_workers(tmp_path):
     (tmp_path / "log.csv").write_text("Rank;Step;Time (s)\ngpu7;2;0,25\ngpu7;1;0,5\ngpu0;1;2\n")
     cluster = job_from(tmp_path, '[sync.cluster]\nmeasured = "log.csv"').cluster
     assert cluster.workers == 2
-    np.testing.assert_equal(cluster.measured_ms, [[500, 250], [2000, np.nan]])
+    np.testing.assert_equal(cluster.measured_ms, [[2000, np.nan], [500, 250]])
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_measured_times_set_the_count_of_workers(tmp_path):
     [
         ("worker,step_ms\n0,1\n1,0\n", "line 3: a step needs"),
         ("worker,step_ms\n0,fast\n", "line 2"),
-        ("worker,step_ms,step_s\n0,1,1\n", "one column of times"),
+        ("worker,step_ms,step_s\n0,1,1\n", "step_ms and step_s; remove one"),
         ("worker,step_ms\n", "needs rows"),
     ],
 )

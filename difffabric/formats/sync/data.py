@@ -12,17 +12,31 @@ import numpy as np
 import pandas as pd
 
 from difffabric.errors import InputError, at
+from difffabric.fabric.names import natural_order, one_spelling
 from difffabric.files import MAX_FILE_BYTES, read_bytes
-from difffabric.formats.text.csv_table import numbers, read_table
+from difffabric.formats.text.csv_table import (
+    PLACEHOLDER,
+    aliases_of,
+    numbers,
+    quantities,
+    read_table,
+    without_point,
+)
 from difffabric.sync.env.cluster import MAX_WORKERS
 from difffabric.sync.env.data import Dataset
+from difffabric.units import time_us
 
 MAX_MEASURED_STEPS = 10_000_000  # workers times the longest log
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _SAMPLES, _LABELS = ("x", "images", "data", "features"), ("y", "labels", "target", "targets")
 _TRAINING, _VALIDATION = ("train",), ("validation", "val", "valid", "test", "t10k")
-_MS_IN = {"step_ms": 1.0, "step_us": 1e-3, "step_s": 1e3}
+_STEP_HEADINGS = aliases_of(
+    worker="worker id, rank, global rank, local rank",
+    time="step time, step, step duration, iteration time, iter time, duration, time",
+    step="iteration, iter",
+    host="hostname, node",
+)
 
 
 def read_dataset(path: Path, labels: Path | None = None, **kinds: Any) -> Dataset:
@@ -118,22 +132,42 @@ def _read_idx(path: Path) -> np.ndarray:
 
 
 def read_step_times(path: Path) -> np.ndarray:
-    """Milliseconds, a row for each worker in order of appearance, padded with NaN."""
-    aliases = {"rank": "worker"} | {
-        name.replace("step", word): name for name in _MS_IN for word in ("time", "step_time")
-    }
-    table = read_table(path, ["worker"], ["step", *_MS_IN], aliases)
+    """Milliseconds, a row for each worker in the order of their names, padded with NaN."""
+    table = read_table(
+        path,
+        ["worker"],
+        ["step", "epoch", "host", "time"],
+        _STEP_HEADINGS,
+        ["worker", "host"],
+        with_units=["time"],
+        bears=lambda extra: extra.says("count|repeats?|weight|probability|units?"),
+        most_rows=MAX_MEASURED_STEPS,
+    )
     with at(path):
-        if len(units := [name for name in _MS_IN if name in table]) != 1 or table.empty:
-            raise InputError(f"it needs rows, and one column of times: {', '.join(_MS_IN)}")
-        step_ms = numbers(table, units[0]) * _MS_IN[units[0]]
-        if (bad := (step_ms <= 0) | (table.worker == "")).any():
+        if "time" not in table or table.empty:
+            raise InputError("it needs rows, and one column of times: step_ms, step_us or step_s")
+        step_ms = quantities(table, "time", lambda text, unit: time_us(text, unit) / 1000)
+        if (bad := (step_ms <= 0) | table["worker"].str.fullmatch(PLACEHOLDER)).any():
             with at(path, int(bad.idxmax())):
                 raise InputError("a step needs a worker, and a time above 0")
-        log = pd.DataFrame({"worker": pd.factorize(table.worker)[0], "ms": step_ms})
-        log = log.iloc[np.argsort(numbers(table, "step", 0), kind="stable")]
-        log["step"] = log.groupby("worker").cumcount()
-        workers, steps = log.worker.max() + 1, log.step.max() + 1
-        if workers > MAX_WORKERS or workers * steps > MAX_MEASURED_STEPS:
+        worker = _places(table["worker"])
+        if "host" in table:  # each host may count its ranks from 0
+            pairs = worker * len(table) + _places(table["host"])
+            worker = np.unique(pairs, return_inverse=True)[1]
+        place = [numbers(table, name, 0) for name in ("step", "epoch")]
+        order = np.lexsort([step_ms * ("step" in table), *place, worker])
+        counts = np.bincount(worker)
+        if len(counts) > MAX_WORKERS or len(counts) * counts.max() > MAX_MEASURED_STEPS:
             raise InputError(f"keep it to {MAX_WORKERS:,} workers and {MAX_MEASURED_STEPS:,} steps")
-        return log.pivot(index="worker", columns="step", values="ms").to_numpy(float)
+        log_ms = np.full((len(counts), counts.max()), np.nan)
+        log_ms[np.arange(counts.max()) < counts[:, None]] = step_ms[order]
+        return log_ms
+
+
+def _places(names: pd.Series) -> np.ndarray:
+    """Each name's place among the different ones, however it is spelt."""
+    codes, written = pd.factorize(without_point(names))
+    keys = [name.casefold() for name in one_spelling(written.tolist()).values()]
+    ordered = sorted(set(keys), key=lambda key: (natural_order(key), key))
+    place = {key: index for index, key in enumerate(ordered)}
+    return np.array([place[key] for key in keys])[codes]

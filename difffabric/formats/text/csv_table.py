@@ -4,20 +4,62 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
-from difflib import get_close_matches
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from difffabric.errors import InputError, at, unknown, warn
+from difffabric.errors import InputError, at, meant, unknown
 from difffabric.files import FORMULA, PathLike, read_text
 from difffabric.formats.text.rows import SHEET_ERROR
-from difffabric.units import number
+from difffabric.units import IN_DOUBT, number
+from difffabric.unmodelled import is_ignored, not_modelled
 
-_HEADER_LINES = 50  # how far down the header may lie
-_TOTALS = r"(?i)(grand )?totals?:?|sum:?"
+# What people write in a cell that has nothing to hold, and in one whose value they do not know.
+NOTHING = r"(?i:[-–—]*|n/?a|n\.a\.|none|null|nil|nan|\(blank\))"
+PLACEHOLDER = rf"{NOTHING}|{SHEET_ERROR}|(?i:[<(\[]?(\?+|tb[acd]|todo|unknown|x{{3,}})[>)\]]?)"
+
+_HEADER_LINES = 200  # how far down the header may lie
+_UNIT = (
+    r"[nuμm]?s(?:ecs?)?|(?:nano|micro|milli)?seconds|[kmgt]b(?:it)?(?:ps|/s)|[kmgt]i?b|bytes"
+    r"|[ck]?m|ft|feet|met(?:er|re)s"
+)
+_STEM_AND_UNIT = re.compile(rf"(?i)(?:(.*?[a-z])[\W_]*?(?:[\W_]|[\W_]in ))?({_UNIT})\W*")
+_WHOLE_UNITS = ("b", "bytes", "mbps", "mb/s", "kbps")  # in which `400.000` is not 400
+_TOTALS = r"(.* )?(sub)?totals?|sum|summe|gesamt(ergebnis)?|average|avg|mittelwert|moyenne|promedio"
+_STATISTICS = (
+    r"mean|median|min(imum)?|max(imum)?|std\.?( ?dev)?|count|overall|all|summary|[pP](50|9[059]+)"
+    r"|\d+%|(total|sum|average|avg|mean)[ :(].*"
+)
+# Numbers that show which of point and comma is the decimal mark, and which the thousands mark.
+_SHOWS_DECIMAL = (
+    r"(0{0}\d+|\d+{0}(\d\d?|\d{{4,}})|\d{{4,}}{0}\d+"
+    r"|\d{{1,3}}{1}\d{{3}}(({1}\d{{3}})+|({1}\d{{3}})*{0}\d+))( ?[a-zA-Zµμ%][a-zA-Z/]*)?"
+)
+
+
+class Column(NamedTuple):
+    heading: str
+    name: str  # empty if it is none that the reader knows
+    unit: str | None
+    rank: int  # of two columns for one name, that with the lower rank is read
+
+
+class Extra(NamedTuple):
+    """A column that the reader does not know."""
+
+    heading: str
+    cells: pd.Series  # those that hold something
+    table: pd.DataFrame  # the known columns
+
+    def says(self, words: str) -> bool:
+        """Whether a word of its heading matches this pattern."""
+        apart = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_\d]", " ", self.heading).lower()
+        return re.search(rf"\b({words})\b", apart) is not None
+
+    def has_numbers(self) -> bool:
+        return bool(self.cells.str.match(r"[\[(']*[+-]?[.,]?\d").all())
 
 
 def read_table(
@@ -25,85 +67,160 @@ def read_table(
     required: Sequence[str],
     optional: Sequence[str] = (),
     aliases: Mapping[str, str] | None = None,
-    lists: Sequence[str] = (),
+    texts: Collection[str] = (),
+    *,
+    with_units: Collection[str] = (),
+    further: str = r"(?!)",
+    bears: Callable[[Extra], bool] = Extra.has_numbers,
+    most_rows: int | None = None,
 ) -> pd.DataFrame:
     """The known columns of a table, as stripped text, indexed by line number.
 
-    In the columns named by `lists` a comma parts items, and is never a decimal mark.
+    `aliases` are other headings, the surest first. Columns in `texts` hold names or lists, which
+    say nothing of the decimal mark. The heading of one in `with_units` may end in a unit. Headings
+    that match `further` are kept as they are. Any other column is refused if it `bears` on the
+    result, and is otherwise passed over.
     """
-    known = {_spelling(name): name for name in (*required, *optional)}
-    known |= {_spelling(alias): name for alias, name in (aliases or {}).items()}
     text = read_text(path)
     with at(path):
-        line, delimiter, header = _header(text, known, required)
+        line, delimiter, columns = header_of(text, (*required, *optional), aliases, with_units)
+        columns = [
+            each._replace(name=each.heading) if re.fullmatch(further, each.heading) else each
+            for each in columns
+        ]
+        if not any(each.name for each in columns):
+            wanted = ", ".join(required or optional)
+            raise InputError(f"no header: the first row must name the columns ({wanted})")
+        if most_rows and text.count("\n") - text.count("\n\n") - line > most_rows:
+            raise InputError(f"the table is over the limit of {most_rows:,} rows; split it")
     with at(path, line):
-        columns = _columns(header, known, required, path)
-    with at(path):
-        cells = _cells("".join(text.split("\n", line)[line:]), delimiter, header)
-    cells.index = cells.index + line + 1
-    for line in cells.index[(cells.iloc[:, len(header) :] != "").any(axis=1)]:
-        with at(path, line):
-            raise InputError(
-                f"more cells than the header's {len(header)}; quote any that holds {delimiter!r}"
-            )
-    if len(cells) and re.fullmatch(_TOTALS, cells[0].iloc[-1]):
-        with at(path, cells.index[-1]):
-            raise InputError("this looks like a row of totals; remove it, or give it another name")
-    table = cells[list(columns)].rename(columns=columns)
-    table = table.apply(lambda column: column.str.replace(rf"^'({FORMULA})", r"\1", regex=True))
-    decimal = _decimal(table.drop(columns=[*lists], errors="ignore"))
-    table.attrs = {"path": str(path), "decimal": decimal}
+        read = _chosen(columns, required)
+    cells = _cells(path, text, line, delimiter, columns, required)
+    table = cells[list(read)].set_axis([each.name for each in read.values()], axis=1)
+    with at(path, line):
+        for place in (place for place in cells if place not in read):
+            filled = cells[place][~cells[place].str.fullmatch(NOTHING)]
+            extra = Extra(columns[place].heading, filled, table)
+            if len(filled) and (place or extra.heading):  # pandas gives its index no heading
+                _check_extra(extra, bears, [name for name in optional if name not in table])
+    _refuse_totals(path, cells[0], [table[name] for name in required if name in texts])
+    table.attrs = {
+        "path": str(path),
+        "decimal": _decimal([table[name] for name in table if name not in texts], delimiter),
+        "required": required,
+        "columns": {each.name: each for each in read.values()},
+    }
     return table
+
+
+def header_of(
+    text: str,
+    names: Sequence[str],
+    aliases: Mapping[str, str] | None = None,
+    with_units: Collection[str] = (),
+) -> tuple[int, str, list[Column]]:
+    """The line, delimiter and columns of the row that names the most of `names`."""
+    headings = [*zip(names, names, strict=True), *(aliases or {}).items()]
+    ranked = [(_spelling(h), (name, rank)) for rank, (h, name) in enumerate(headings)][::-1]
+    plain, stems = dict(ranked), {h: each for h, each in ranked if each[0] in with_units}
+
+    def column(cell: str) -> Column:
+        parts = _STEM_AND_UNIT.fullmatch(unicodedata.normalize("NFKC", cell[:100]))
+        if parts and (known := stems.get(_spelling(parts[1] or parts[2]))):
+            unit = parts[2].lower() if cell.isupper() else parts[2]
+            return Column(cell, known[0], unit, known[1])
+        name, rank = plain.get(_spelling(cell), ("", 0))
+        return Column(cell, name, None, rank + len(headings))
+
+    best: tuple[float, int, str, list[Column]] = (-1, 1, ",", [])
+    for line, row in enumerate(text[:1_000_000].split("\n")[:_HEADER_LINES], start=1):
+        bare = re.sub(r"^\s*(#+|//) *(?=[^\W\d])", "", row[:100_000])  # NumPy's `# src dst`
+        for delimiter in (each for each in ",;\t| " if each in bare or each == ","):
+            cells = next(csv.reader([bare], delimiter=delimiter, skipinitialspace=True))
+            columns = [column(cell.strip()) for cell in cells]
+            score = len({each.name for each in columns} - {""}) - 0.5 * (len(bare) < len(row))
+            if score > best[0]:
+                best = score, line, delimiter, columns
+    return best[1:]
+
+
+def aliases_of(**headings: str) -> dict[str, str]:
+    """From each name's other headings, parted by commas."""
+    return {each.strip(): name for name, listed in headings.items() for each in listed.split(",")}
+
+
+def without_point(names: pd.Series) -> pd.Series:
+    """A spreadsheet or pandas may have saved the name 7 as `7.0`."""
+    return names.str.replace(r"^(\d+)\.0$", r"\1", regex=True)
 
 
 def numbers(
     table: pd.DataFrame, column: str, default: float | None = None, whole: bool = False
 ) -> np.ndarray:
     """A column of `read_table` as floats. `default` fills empty cells, or an absent column."""
+    decimal = table.attrs["decimal"]
+    return _values(table, column, default, whole, lambda text: number(text, whole, decimal))
+
+
+def quantities(
+    table: pd.DataFrame,
+    column: str,
+    read: Callable[[str, str | None], float],
+    default: float | None = None,
+    unit: str | None = None,
+) -> np.ndarray:
+    """The same, through a function of `units`. A unit is the cell's, the heading's, or `unit`."""
     if column not in table:
         return np.full(len(table), default, float)
-    cells, decimal = table[column], table.attrs["decimal"]
-    plain = cells.str.fullmatch(r"\d{1,18}" if whole or decimal else r"\d{1,18}(\.\d+)?")
+    heading, cells = table.attrs["columns"][column].heading, table[column]
+    unit = table.attrs["columns"][column].unit or unit
+    if unit is None and len(bare := cells[cells.str.fullmatch(r"[\d.,]*[1-9][\d.,]*")]):
+        with at(table.attrs["path"], bare.index[0]):
+            cause = f"the {heading} {bare.iloc[0]!r} needs a unit"
+            way_on = "give it in the heading, or in each cell"
+            if default is None or column in table.attrs["required"]:
+                raise InputError(f"{cause}; {way_on}")
+            not_modelled(heading, cause, way_on)
+    whole = (unit or "").lower() in _WHOLE_UNITS and _decimal([cells], ",") != "."
+
+    def value(text: str) -> float:
+        digits, rest = re.findall(r"([\d.,]*)(.*)", text, re.S)[0]
+        if unit is None and digits and not text.strip("0.,"):
+            return 0
+        if re.fullmatch(r"\d+[.,]\d+", digits) and not re.match(r"[eE]|[ ']\d", rest):
+            text = f"{number(digits, whole and not rest, table.attrs['decimal'])}{rest}"
+        return read(text, unit)
+
+    with at(table.attrs["path"], key=heading):
+        scale = 0 if unit is None else read("1", unit)
+    return _values(table, column, default, whole, value, scale)
+
+
+def _values(
+    table: pd.DataFrame,
+    column: str,
+    default: float | None,
+    whole: bool,
+    value: Callable[[str], float],
+    scale: float = 1,
+) -> np.ndarray:
+    """Plain numbers are converted all at once, and each other text only once."""
+    if column not in table:
+        return np.full(len(table), default, float)
+    cells = table[column]
+    has_points = not whole and table.attrs["decimal"] in (None, ".")
+    plain = cells.str.fullmatch(r"[0-9]{1,18}" + r"(\.[0-9]+)?" * has_points).to_numpy(bool)
     values = np.empty(len(cells))
-    values[plain] = cells[plain].astype(float)
-    meanings = {} if default is None else {"": default}
+    values[plain] = cells[plain].astype(float) * scale
+    meanings = {}
     for line, text in cells[~plain].drop_duplicates().items():
-        with at(table.attrs["path"], line, column):
-            if text:
-                meanings[text] = number(text, whole, decimal)
-            elif default is None:
+        with at(table.attrs["path"], line, table.attrs["columns"][column].heading):
+            if default is None and not text:
                 raise InputError("empty")
+            is_empty = default is not None and re.fullmatch(NOTHING, text)
+            meanings[text] = default if is_empty else value(text)
     values[~plain] = cells[~plain].map(meanings)
     return values
-
-
-def _cells(body: str, delimiter: str, header: list[str]) -> pd.DataFrame:
-    """By row from 0, less blank rows, comments and repeats of the header."""
-    width = max(len(header), *(row.count(delimiter) + 1 for row in io.StringIO(body + "\n")))
-    options: dict[str, Any] = {"dtype": str, "na_filter": False, "skip_blank_lines": False}
-    try:
-        cells = pd.read_csv(
-            io.StringIO(body), sep=delimiter, names=range(width), skipinitialspace=True, **options
-        )
-    except pd.errors.ParserError:
-        raise InputError('a quotation mark (") is never closed') from None
-    cells = cells.fillna("").apply(lambda column: column.str.strip())
-    first = cells[0].str.lower()
-    repeats = (first == header[0].lower()) & (cells[len(header) - 1] == header[-1])
-    filled = (cells != "").sum(axis=1)
-    # `# a note` is a comment, and so is `#note` alone. `#N/A` or `#a1` beside other cells is data.
-    lone = (filled == 1) & first.str.startswith("#") & ~cells[0].str.fullmatch(SHEET_ERROR)
-    return cells[(filled > 0) & ~(first.str.match(r"#+\s") | lone | repeats)]
-
-
-def _decimal(table: pd.DataFrame) -> str | None:
-    """A comma if the table shows it, and never a point, as its decimal mark: `1.600` is 1600."""
-
-    def shows(mark: str) -> bool:
-        sure = rf"0{mark}\d+|\d+{mark}(\d{{1,2}}|\d{{4,}})|\d{{4,}}{mark}\d+"
-        return any(table[column].str.fullmatch(sure).any() for column in table)
-
-    return "," if shows(",") and not shows(r"\.") else None
 
 
 def _spelling(name: str) -> str:
@@ -111,37 +228,99 @@ def _spelling(name: str) -> str:
     return re.sub(r"[\W_]", "", name)
 
 
-def _header(
-    text: str, known: Mapping[str, str], required: Sequence[str]
-) -> tuple[int, str, list[str]]:
-    """The line, delimiter and cells of the row that names the most known columns."""
-    candidates = [
-        (line, delimiter, [cell.strip() for cell in cells])
-        for line, row in enumerate(text[:1_000_000].split("\n")[:_HEADER_LINES], start=1)
-        for delimiter in ",;\t| "
-        for cells in csv.reader([row[:100_000]], delimiter=delimiter, skipinitialspace=True)
-    ]
-    named = [len({known.get(_spelling(c)) for c in cells} - {None}) for *_, cells in candidates]
-    if not any(named):
-        wanted = ", ".join(required or dict.fromkeys(known.values()))
-        raise InputError(f"no header: the first row must name the columns ({wanted})")
-    return candidates[named.index(max(named))]
-
-
-def _columns(
-    header: list[str], known: Mapping[str, str], required: Sequence[str], path: PathLike
-) -> dict[int, str]:
-    columns = {i: known[_spelling(c)] for i, c in enumerate(header) if _spelling(c) in known}
-    names = list(columns.values())
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise InputError(f"two columns are {twice[0]!r}; remove one")
-    unused = [name for name in dict.fromkeys(known.values()) if name not in names]
-    others = [cell for i, cell in enumerate(header) if cell and i not in columns]
-    for cell in others:
-        if get_close_matches(cell.lower(), unused, cutoff=0.7):
-            raise unknown("column", cell, unused)
-    if missing := [name for name in required if name not in names]:
+def _chosen(columns: list[Column], required: Sequence[str]) -> dict[int, Column]:
+    """The column that is read for each name, by its place."""
+    places: dict[str, int] = {}
+    for place, each in sorted(enumerate(columns), key=lambda pair: pair[1].rank):
+        if each.name and (each.name in required or not is_ignored(each.heading)):
+            first = places.setdefault(each.name, place)
+            if first != place and columns[first].rank == each.rank:
+                both = f"{columns[first].heading} and {each.heading}"
+                raise InputError(f"two columns are {each.name!r}: {both}; remove one")
+    if missing := [name for name in required if name not in places]:
+        for each in columns:
+            if not each.name and meant(each.heading, missing):
+                raise unknown("column", each.heading, missing)
         raise InputError(f"no column {missing[0]!r}; the table needs {', '.join(required)}")
-    if others:
-        warn(f"{path}: ignoring the unknown columns {', '.join(map(repr, others))}")
-    return columns
+    return {place: columns[place] for place in sorted(places.values())}
+
+
+def _check_extra(extra: Extra, bears: Callable[[Extra], bool], unused: list[str]) -> None:
+    heading = extra.heading or "unnamed"
+    near = meant(heading, unused) if len(heading) > 3 else None
+    if near or is_ignored(heading) or bears(extra):
+        cause = f"the column {heading!r} is not read, and may bear on the result"
+        hint = f" (did you mean {near!r}?)" if near and not is_ignored(heading) else ""
+        not_modelled(heading, cause + hint, "give it a heading from the manual")
+
+
+def _cells(
+    path: PathLike,
+    text: str,
+    line: int,
+    delimiter: str,
+    columns: list[Column],
+    required: Sequence[str],
+) -> pd.DataFrame:
+    """By line and place, less blank rows, comments, rules and repeats of the header."""
+    body = "".join(text.split("\n", line)[line:])
+    if "#" in body or "//" in body:
+        # Ids and names may be `#1`, `#2`, but then all of them are.
+        is_numbered = columns[0].name not in required and not re.search(r'(?m)^"?[^#"\n]', body)
+        comment = r"#+[ \t]|//" if is_numbered else rf"(?!{SHEET_ERROR})#|//"
+        body = re.sub(rf'(?m)^[ \t]*+"?(?:{comment}).*', "", body)
+        body = re.sub(rf'(?m)[ \t]# [^"\n{delimiter.strip(" ")}]*+$', "", body)
+    mark = re.escape(delimiter)
+    body = re.sub(rf"(?m){mark}(?<!{mark}{mark})[ {mark}]*+$", "", body)
+    try:
+        cells = pd.read_csv(
+            io.BytesIO(f"{delimiter.join('x' * len(columns))}\n{body}".encode()),
+            sep=delimiter,
+            header=None,
+            dtype=str,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+        ).iloc[1:]
+    except pd.errors.ParserError as error:
+        row = re.search(r"fields in line (\d+)", str(error))
+        with at(path, row and line + int(row[1]) - 1):
+            raise InputError(
+                f"more cells than the header's {len(columns)}; quote any that holds {delimiter!r}"
+                if row
+                else 'a quotation mark (") is never closed'
+            ) from None
+    cells, lines = cells.fillna(""), np.arange(len(cells)) + line + 1
+    if len(cells) < body.count("\n") + (body[-1:] not in "\n"):  # some cells have several lines
+        breaks = sum(cells[place].str.count("\n").to_numpy() for place in cells)
+        lines += np.cumsum(breaks) - breaks
+    is_rule, is_header = np.ones((2, len(cells)), bool)
+    for place, each in enumerate(columns):
+        cells[place] = cells[place].str.strip().str.replace(rf"^'({FORMULA})", r"\1", regex=True)
+        is_rule &= cells[place].str.fullmatch(r"[-=:+| ]*").to_numpy(bool)
+        is_header &= (cells[place].str.lower() == each.heading.lower()).to_numpy(bool)
+    return cells.set_axis(lines)[~(is_rule | is_header)]
+
+
+def _refuse_totals(path: PathLike, first: pd.Series, names: list[pd.Series]) -> None:
+    """Only the last row is suspect by its first cell: elsewhere an id or a setting may be `sum`."""
+    suspects = [(first.tail(1), _TOTALS), *((each, f"{_TOTALS}|{_STATISTICS}") for each in names)]
+    for cells, words in suspects:
+        for line, cell in cells[cells.str.fullmatch(f"({words}):?", case=False)].items():
+            with at(path, line):
+                raise InputError(
+                    f"this looks like a row of totals; remove it, or give {cell!r} another name"
+                )
+
+
+def _decimal(columns: list[pd.Series], delimiter: str) -> str | None:
+    """The decimal mark that the table shows: beside `0,5` or `4.000.000`, `1.600` is 1600."""
+    shown = [
+        mark
+        for mark, marks in ((".", (r"\.", ",")), (",", (",", r"\.")))
+        if any(each.str.fullmatch(_SHOWS_DECIMAL.format(*marks)).any() for each in columns)
+    ]
+    if len(shown) == 1:
+        return shown[0]
+    # Spreadsheets part cells by semicolons where the comma is the decimal mark.
+    return IN_DOUBT if shown or delimiter == ";" else None
