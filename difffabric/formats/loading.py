@@ -102,18 +102,18 @@ def located(source: PathLike) -> Path:
 
 
 def _from_config(config: Config, topology: PathLike | None, traffic: PathLike | None) -> Scenario:
+    for caution in (cautions := config.cautions()):
+        warn(caution)
     with at(config.path):
         fabric = read_fabric_file(topology or config.file("TOPOLOGY_FILE", "--topology"))
         fabric = fabric.replace(buffer_bytes=config.buffer_bytes())
         setting = Setting.from_dict(config.knobs(fabric))
-    for caution in config.cautions:
-        warn(caution)
     work = read_traffic_file(traffic or config.file("FLOW_FILE", "--traffic"), fabric)
     name = config.path.resolve().parent.name if config.path.stem == "config" else config.path.stem
     origin_s = origin_s_of(work.traffic)
     limit_us, fabric = config.limit_us(origin_s), config.with_link_down(fabric, origin_s)
     return Scenario(
-        fabric, work, setting, config.nic(), name=name, limit_us=limit_us, cautions=config.cautions
+        fabric, work, setting, config.nic(), name=name, limit_us=limit_us, cautions=cautions
     )
 
 

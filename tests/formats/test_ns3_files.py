@@ -179,9 +179,38 @@ def test_another_algorithm_is_never_dcqcn_in_silence(tmp_path, mode, name):
     assert f"CC_MODE {mode}" in difffabric.load(config, as_dcqcn=True).cautions[0]
 
 
-def test_a_misspelt_key_gets_a_suggestion(tmp_path):
-    with pytest.warns(InputWarning, match="'RP_TIMR'; did you mean RP_TIMER"):
-        load(tmp_path, config=CONFIG + "RP_TIMR 55\n")
+@pytest.mark.parametrize(
+    ("name", "files", "message"),
+    [
+        ("RP_TIMR", {"config": CONFIG + "RP_TIMR 55\n"}, "line 19: .*write RP_TIMER"),
+        ("WINDOW_SIZE", {"config": CONFIG + "WINDOW_SIZE 9000\n"}, "is unknown"),
+        ("ENABLE_PFC", {"config": CONFIG + "ENABLE_PFC 0\n"}, "a lossy fabric"),
+        ("L2_ACK_INTERVAL", {"config": CONFIG + "L2_ACK_INTERVAL 64000\n"}, "every packet"),
+        ("ERROR_RATE_PER_LINK", {"config": CONFIG + "ERROR_RATE_PER_LINK 0.1\n"}, "loss"),
+        ("CC_MODE", {"config": CONFIG.replace("CC_MODE 1", "CC_MODE 10")}, "PINT"),
+        ("error_rate", {"topology": TOPOLOGY.replace("s 0\n", "s 0.1\n")}, "line 3: .*loss"),
+        ("priority", {"flows": FLOWS.replace("2 0 3", "2 0 4")}, "several priorities"),
+    ],
+)
+def test_what_is_not_modelled_is_refused_unless_ignored(tmp_path, name, files, message):
+    config = ns3_folder(tmp_path, **files)
+    with pytest.raises(InputError, match=f"{message}.*--ignore {name}"):
+        difffabric.load(config)
+    with pytest.warns(InputWarning, match="Ignored as asked"):
+        scenario = difffabric.load(config, ignore=name)
+    assert_is_the_clean_scenario(scenario)
+    assert len(scenario.cautions) == 1
+
+
+@pytest.mark.filterwarnings("error::difffabric.errors.InputWarning")
+def test_what_cannot_bear_on_a_run_is_passed_over(tmp_path):
+    more = "VOQ_MON_DETAIL_FILE a.txt\nENABLE_CWND_TRACE 1\nENABLE_DCP 0\nAsk Kim about these\n"
+    assert_is_the_clean_scenario(load(tmp_path, config="RP_TIMER 1\n" + CONFIG + more))
+
+
+@given(st.permutations(CONFIG.splitlines()))
+def test_the_order_of_a_configs_keys_changes_nothing(tmp_path_factory, lines):
+    assert_is_the_clean_scenario(load(tmp_path_factory.getbasetemp(), config="\n".join(lines)))
 
 
 @pytest.mark.parametrize(
@@ -310,4 +339,5 @@ def test_every_sample_loads_with_the_files_that_it_asks_for(samples):
                 difffabric.load(path)
         else:
             arguments = {} if path.match("mix/config.txt") else others[form]
-            assert len(difffabric.load(path, as_dcqcn=True, **arguments).traffic) > 0
+            ignore = ("all_gpus", "pp") if path.name == "workload_analytical.txt" else ()
+            assert len(difffabric.load(path, as_dcqcn=True, ignore=ignore, **arguments).traffic) > 0

@@ -6,7 +6,7 @@ import pytest
 from format_support import CONFIG, ns3_folder
 
 import difffabric
-from difffabric import InputError, Setting
+from difffabric import InputError, Setting, Traffic
 from difffabric.control.laws import LAW_OF_PRESET
 from difffabric.errors import InputWarning
 from difffabric.fabric.topology import CapacityChange
@@ -15,6 +15,7 @@ from difffabric.formats.ns3.export import ns3_files
 from difffabric.formats.ns3.run import check
 from difffabric.formats.reference import read_case
 from difffabric.formats.settings import read_setting, write_setting
+from difffabric.traffic.graph import OWN_QUEUE_PAIR
 
 HPCC = CONFIG.replace("CC_MODE 1", "CC_MODE 3").replace("HAS_WIN 0", "HAS_WIN 1")
 OTHER_PRESETS = [name for name, law in LAW_OF_PRESET.items() if law != "dcqcn"]
@@ -44,8 +45,10 @@ def test_a_setting_reads_back_from_a_config_and_from_our_file(tmp_path, preset):
 
 
 def test_keys_that_are_left_out_take_ns3s_defaults(tmp_path):
-    with pytest.warns(InputWarning, match="add MULTI_RATE 0"):
-        setting = difffabric.load(ns3_folder(tmp_path, config=HPCC)).setting.to_dict()
+    with pytest.raises(InputError, match=r"MULTI_RATE 1 by default.*set MULTI_RATE 0"):
+        difffabric.load(ns3_folder(tmp_path, config=HPCC))
+    config = ns3_folder(tmp_path, config=HPCC + "MULTI_RATE 0\n")
+    setting = difffabric.load(config).setting.to_dict()
     assert (setting["max_stage"], setting["target_utilization"], setting["ai_mbps"]) == (
         5,
         0.95,
@@ -65,6 +68,25 @@ def test_timelys_constants_go_to_ns3_by_its_environment(tmp_path):
     scenario = difffabric.load(ns3_folder(tmp_path))
     with pytest.warns(InputWarning, match="'ns3::RdmaHw::TimelyTLow=12500'"):
         ns3_files(scenario, Setting.from_dict({"law": "timely", "t_low_us": 12.5}))
+
+
+@pytest.mark.parametrize(
+    ("name", "traffic", "fabric"),
+    [
+        ("dependencies", Traffic.of([0, 1], 2, 1000, after=[(), (0,)]), {}),
+        ("fixed-rate", Traffic.of(0, 2, 1000, queue_pair=OWN_QUEUE_PAIR, fixed_gbps=1), {}),
+        ("in_flight", Traffic.of(0, 2, 1e6, window_bytes=1e4), {}),
+        ("routing", Traffic.of(0, 2, 1000), {"routing": "spray"}),
+        ("change", Traffic.of(0, 2, 1000), {"schedule": (CapacityChange(5, (1,), 0.5),)}),
+    ],
+)
+def test_an_export_leaves_out_what_ns3_lacks_only_if_asked(tmp_path, name, traffic, fabric):
+    scenario = difffabric.load(ns3_folder(tmp_path))
+    scenario = scenario.replace(traffic=traffic, fabric=scenario.fabric.replace(**fabric))
+    with pytest.raises(InputError, match=f"--ignore {name}"):
+        ns3_files(scenario, scenario.setting)
+    with difffabric.ignoring(name), pytest.warns(InputWarning, match="Ignored as asked"):
+        assert ("flow.txt" in ns3_files(scenario, scenario.setting)) == (name != "dependencies")
 
 
 def test_what_cannot_run_a_law_says_so(tmp_path):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from difffabric.control.knobs import THRESHOLDS
 from difffabric.control.laws import EVERY_KNOB, LAW_PRESETS
 from difffabric.control.nic import Nic
 from difffabric.control.setting import Setting
-from difffabric.errors import InputError, at, warn
+from difffabric.errors import InputError, at, meant
 from difffabric.fabric.topology import CapacityChange, Fabric
 from difffabric.files import PathLike
 from difffabric.formats.devices import thresholds
@@ -32,6 +32,7 @@ from difffabric.formats.ns3.units import rate_gbps
 from difffabric.formats.text.rows import Row, read_rows
 from difffabric.scenario import MAX_TIME_US
 from difffabric.units import natural, number, time_us
+from difffabric.unmodelled import ignoring, is_ignored, not_modelled
 
 T = TypeVar("T")
 
@@ -45,10 +46,10 @@ def is_config(text: str) -> bool:
 
 
 class Config:
-    """A config's `KEY value` rows. Whatever it asks for that is not modelled is refused."""
+    """A config's `KEY value` rows. Of two with the same key the later counts, as in ns-3."""
 
     def __init__(self, path: PathLike, as_dcqcn: bool = False) -> None:
-        self.path = Path(path)
+        self.path, self._as_dcqcn = Path(path), as_dcqcn
         self.rows = {key: Row(0, [value]) for key, value in DEFAULTS.items()}
         rows = []
         for line, fields in read_rows(path):
@@ -56,10 +57,8 @@ class Config:
             values = [each for each in (*glued, *fields[1:]) if each not in ("", "=", ":")]
             rows.append((key.upper(), Row(line, values)))
         self._refuse_ns3_rdma(dict(rows))
-        for key, row in rows:
-            self._add(key, row)
-        self.law, self.cautions = self._law(as_dcqcn)
-        self._refuse_the_unmodelled()
+        self.rows |= {key: row for key, row in rows if key in READ}
+        self._others = {key: row for key, row in rows if key not in READ}
 
     def _refuse_ns3_rdma(self, rows: dict[str, Row]) -> None:
         theirs = [key for key in rows if key in NS3_RDMA]
@@ -72,18 +71,6 @@ class Config:
                     "times their payload"
                 )
 
-    def _add(self, key: str, row: Row) -> None:
-        place = f"{self.path}, line {row.line}"
-        if key in READ:
-            earlier = self.rows.get(key, Row(0, []))
-            if earlier.line and earlier.fields != row.fields:
-                warn(f"{place}: {key} is also on line {earlier.line}; the later one is read")
-            self.rows[key] = row
-        elif not HARMLESS.fullmatch(key):
-            near = get_close_matches(key, READ, n=1, cutoff=0.75)
-            hint = f"; did you mean {near[0]}?" if near else ""
-            warn(f"{place}: ignoring the unknown key {key[:60]!r}{hint}")
-
     def value(self, key: str, parse: Callable[[str], T]) -> T:
         line, fields = self.rows[key]
         with at(self.path, line, key):
@@ -91,42 +78,51 @@ class Config:
                 raise InputError("no value")
             return parse(" ".join(fields))
 
-    def _law(self, as_dcqcn: bool) -> tuple[str, tuple[str, ...]]:
-        """The law to run, and what a verdict must repeat about it."""
+    @cached_property
+    def law(self) -> str:
+        """The law to run. Whatever else the config asks for that is not modelled is refused."""
+        self._refuse_the_unmodelled(law := self._selected_law())
+        return law
+
+    def _selected_law(self) -> str:
         mode = self.value("CC_MODE", natural)
         law = next((law for law, own in CC_MODES.items() if own == mode), None)
-        selects = f"CC_MODE {mode} selects {_ALGORITHMS.get(mode, 'no congestion control')}"
-        if as_dcqcn and law != "dcqcn":
-            caution = f"{selects}, but the config was read as DCQCN: set CC_MODE 1 to run the same."
-            return "dcqcn", (caution,)
-        if law is None:
-            modelled = ", ".join(f"{own} ({law.upper()})" for law, own in CC_MODES.items())
-            with at(self.path, self.rows["CC_MODE"].line):
-                raise InputError(
-                    f"{selects}, and only the modes {modelled} are modelled; "
-                    "pass --as-dcqcn to read the file as DCQCN all the same"
-                )
-        if law != "hpcc":
-            return law, ()
-        cautions = {
-            "HPCC ran with one rate, not one for each hop: add MULTI_RATE 0 to run the same.": (
-                "MULTI_RATE" not in self.rows
-            ),
-            "Without HAS_WIN 1 and VAR_WIN 1, HPCC queues more in ns-3 than is forecast.": not (
-                self.value("HAS_WIN", _flag) and self.value("VAR_WIN", _flag)
-            ),
-        }
-        return law, tuple(text for text, applies in cautions.items() if applies)
+        as_dcqcn = self._as_dcqcn or is_ignored("CC_MODE")
+        if law == "dcqcn" or (law and not as_dcqcn):
+            return law
+        modelled = ", ".join(f"{own} ({law.upper()})" for law, own in CC_MODES.items())
+        cause = f"CC_MODE {mode} selects {_ALGORITHMS.get(mode, 'no congestion control')}, "
+        cause += "but it is read as DCQCN" if as_dcqcn else f"and only {modelled} are modelled"
+        with at(self.path, self.rows["CC_MODE"].line), ignoring(*["CC_MODE"] * as_dcqcn):
+            not_modelled("CC_MODE", cause, "pass --as-dcqcn to read the file as DCQCN")
+        return "dcqcn"
 
-    def _refuse_the_unmodelled(self) -> None:
-        self.value("ERROR_RATE_PER_LINK", ns3_units.refuse_loss)
-        demands = MODELLED | (MODELLED_OF_HPCC if self.law == "hpcc" else {})
+    def cautions(self) -> tuple[str, ...]:
+        if self.law != "hpcc" or (self.value("HAS_WIN", _flag) and self.value("VAR_WIN", _flag)):
+            return ()
+        return ("Without HAS_WIN 1 and VAR_WIN 1, HPCC queues more in ns-3 than is forecast.",)
+
+    def _refuse_the_unmodelled(self, law: str) -> None:
+        demands = MODELLED | (MODELLED_OF_HPCC if law == "hpcc" else {})
+        loss = "ERROR_RATE_PER_LINK"
+        self.value(loss, lambda text: ns3_units.refuse_loss(loss, number(text)))
         for key in [key for key in demands if key in self.rows]:
-            modelled, asked = demands[key]
+            (modelled, asked), line = demands[key], self.rows[key].line
             given = self.value(key, lambda text: number(text.partition(" ")[0]))
             if given != modelled:
-                with at(self.path, self.rows[key].line):
-                    raise InputError(f"{key} {given:g}: {asked} is not modelled; set {modelled}")
+                with at(self.path, line):
+                    cause = f"{key} {given:g}{'' if line else ' by default'}: {asked}"
+                    not_modelled(key, f"{cause} is not modelled", f"set {key} {modelled}")
+        key, payload = "L2_ACK_INTERVAL", self.value("PACKET_PAYLOAD_SIZE", natural)
+        if not 0 < self.value(key, natural) <= payload:
+            with at(self.path, self.rows[key].line):
+                not_modelled(key, "only an ACK for every packet is modelled", f"set {key} 1")
+        for key, row in self._others.items():
+            if _may_bear(key, row.fields):
+                near = meant(key, READ)
+                with at(self.path, row.line):
+                    cause = f"the key {key[:60]!r} is unknown, and may change ns-3's run"
+                    not_modelled(key, cause, f"write {near} if you meant that" if near else "")
 
     def file(self, key: str, flag: str) -> Path:
         """ns-3 counts paths from where it was started: often the config's folder, or above it."""
@@ -135,12 +131,9 @@ class Config:
                 raise InputError(f"the config has no {key}; give the file with {flag}")
         named = Path(self.value(key, str).replace("\\", "/"))
         folder = self.path.parent
-        for candidate in (folder / named, folder / ".." / named, named):
+        for candidate in (folder / named, folder / ".." / named, named, folder / named.name):
             if candidate.is_file():
                 return candidate
-        if (folder / named.name).is_file():
-            warn(f"{self.path}: {named} does not exist; reading {folder / named.name} instead")
-            return folder / named.name
         with at(self.path, self.rows[key].line):
             raise InputError(f"{key} {named} does not exist; give the file with {flag}")
 
@@ -195,13 +188,9 @@ class Config:
             name: float(preset[name]) for name in (*keys.values(), *THRESHOLDS)
         }
         values |= {name: self._knob(key, name) for key, name in keys.items() if key in self.rows}
-        needed = (*keys, *MAP_KEYS) if preset.heeds_marks else keys
-        if missing := [key for key in needed if key not in self.rows]:
-            warn(f"{self.path}: no {', '.join(missing)}; taking the {usual} preset's values")
         if not preset.heeds_marks:
             return values
         if not marking:
-            warn(f"{self.path}: ENABLE_QCN 0 turns marking off, so the thresholds are pfc-only's")
             never = Setting.preset("pfc-only", fabric).to_dict()
             values |= {name: never[name] for name in THRESHOLDS}
         elif speeds := thresholds.marking_speeds(fabric):
@@ -241,6 +230,14 @@ class Config:
                     f"the nearest speed:{lines}"
                 )
         return {gbps: thresholds.Ecn(*(whole[key][gbps] for key in MAP_KEYS)) for gbps in speeds}
+
+
+def _may_bear(key: str, values: list[str]) -> bool:
+    """ns-3 skips words that it does not know, so a config may hold prose. A fork's key is none."""
+    is_key = re.fullmatch(r"[A-Z]\w*", key) and values
+    is_key = is_key and ("_" in key or (len(values) == 1 and re.fullmatch(r"[\d.]+", values[0])))
+    is_off = re.match("ENABLE_|USE_", key) and values == ["0"] and not meant(key, READ)
+    return bool(is_key and not is_off and not HARMLESS.fullmatch(key))
 
 
 def _flag(text: str) -> bool:

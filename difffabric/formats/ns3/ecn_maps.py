@@ -1,7 +1,7 @@
 """A config's ECN maps: a count, and then pairs of a port's rate and a threshold."""
 
 from difffabric.control.knobs import THRESHOLDS
-from difffabric.errors import InputError, warn
+from difffabric.errors import InputError
 from difffabric.formats.ns3 import units as ns3_units
 from difffabric.formats.ns3.units import rate_gbps
 from difffabric.units import natural, number
@@ -10,11 +10,10 @@ MAP_KEYS = dict(zip(("KMIN_MAP", "KMAX_MAP", "PMAX_MAP"), THRESHOLDS, strict=Tru
 
 
 def read_map(text: str) -> dict[float, float]:
+    """The count rules, as it does in ns-3."""
     count, *pairs = ns3_units.with_units(text.split()) or [""]
     if not 0 < 2 * natural(count) <= len(pairs):
         raise InputError(f"it counts {count} speeds, but has {len(pairs) // 2} `rate value` pairs")
-    if len(pairs) > 2 * natural(count):
-        warn(f"an ECN map counts {count} speeds but has more; the rest are left out, as in ns-3")
     return {rate_gbps(pairs[2 * i]): number(pairs[2 * i + 1]) for i in range(natural(count))}
 
 

@@ -1,13 +1,14 @@
 """A scenario and a setting as the input files of HPCC's ns-3 simulator."""
 
 import math
+from dataclasses import replace
 
 from difffabric.control.knobs import KNOBS
 from difffabric.control.laws import EVERY_KNOB
 from difffabric.control.nic import Nic
 from difffabric.control.setting import Setting
 from difffabric.errors import InputError, warn
-from difffabric.fabric.topology import Kind
+from difffabric.fabric.pfc import Pfc
 from difffabric.formats.devices import thresholds
 from difffabric.formats.devices.grids import on_grid
 from difffabric.formats.ns3.ecn_maps import MAP_KEYS, map_line
@@ -15,15 +16,17 @@ from difffabric.formats.ns3.flows import flows_text
 from difffabric.formats.ns3.laws import CC_MODES, KNOB_KEYS, attribute_defaults
 from difffabric.formats.ns3.topology import topology_text
 from difffabric.scenario import Scenario
+from difffabric.unmodelled import not_modelled
 
 
 def ns3_files(scenario: Scenario, setting: Setting, stop_s: float | None = None) -> dict[str, str]:
     """Text by file name. Run in their folder, ns-3 writes `fct.txt` and `pfc.txt`.
 
-    Traffic with dependencies, which ns-3 cannot run, gets no `flow.txt`.
+    Traffic with dependencies, if they are ignored, gets no `flow.txt`.
     """
-    for difference in _differences(scenario):
-        warn(difference)
+    _refuse_what_ns3_lacks(scenario)
+    if scenario.nic.behaviours != Nic.named("hpcc-ns3").behaviours:
+        warn(f"ns-3's NIC is the hpcc-ns3 profile, not this scenario's {scenario.nic.name}")
     if attributes := attribute_defaults(setting):
         warn(
             f"no config holds TIMELY's constants: run ns-3 with NS_ATTRIBUTE_DEFAULT='{attributes}'"
@@ -38,22 +41,21 @@ def ns3_files(scenario: Scenario, setting: Setting, stop_s: float | None = None)
     return files
 
 
-def _differences(scenario: Scenario) -> list[str]:
-    fabric, nic = scenario.fabric, scenario.nic
-    differences = {
-        "ns-3 has no dependencies between flows, so no flow.txt is written": (
-            scenario.traffic.has_dependencies
-        ),
-        "the topology has NVSwitches, so it is in SimAI's form, which HPCC's ns-3 cannot read": (
-            (fabric.kind == Kind.NVSWITCH).any()
-        ),
-        "in ns-3 the flows of a fixed rate follow the law": scenario.traffic.fixed_gbps.any(),
-        "ns-3 uses only the last of several links between two nodes": fabric.has_parallel_links,
-        "ns-3 cannot change a link's capacity during a run": bool(fabric.schedule),
-        f"ns-3's NIC is the hpcc-ns3 profile, not this scenario's {nic.name}": nic.behaviours
-        != Nic.named("hpcc-ns3").behaviours,
-    }
-    return [text for text, applies in differences.items() if applies]
+def _refuse_what_ns3_lacks(scenario: Scenario) -> None:
+    fabric, traffic = scenario.fabric, scenario.traffic
+    bounded = traffic.window_bytes.any() and not traffic.has_dependencies
+    pfc = replace(fabric.pfc, watchdog_us=None)
+    for name, found, cause in (
+        ("dependencies", traffic.has_dependencies, "has no dependencies, so it gets no flow.txt"),
+        ("fixed-rate", traffic.fixed_gbps.any(), "has no flows of a fixed rate"),
+        ("in_flight", bounded, "has one window for all flows"),
+        ("links", fabric.has_parallel_links, "uses only one link between two nodes"),
+        ("change", fabric.schedule, "cannot change a link's capacity during a run"),
+        ("routing", fabric.routing != "ecmp", f"has no {fabric.routing} routing"),
+        ("pfc", pfc != Pfc(), "has PFC thresholds of its own, which no file sets"),
+    ):
+        if found:
+            not_modelled(name, f"ns-3 {cause}")
 
 
 def config_text(scenario: Scenario, setting: Setting, stop_s: float | None = None) -> str:

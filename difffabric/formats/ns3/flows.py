@@ -7,12 +7,13 @@ from itertools import chain
 import numpy as np
 from jaxtyping import Int
 
-from difffabric.errors import InputError, at, warn
+from difffabric.errors import InputError, at
 from difffabric.fabric.routing import DESTINATION_PORT
 from difffabric.files import PathLike
 from difffabric.formats.text.rows import Row, counted, data_rows
 from difffabric.traffic.graph import MAX_MESSAGES, OWN_QUEUE_PAIR, Traffic
 from difffabric.units import natural, number
+from difffabric.unmodelled import not_modelled
 
 _DPORT = str(DESTINATION_PORT)
 _PRIORITY = 3
@@ -42,7 +43,9 @@ def read_flows(path: PathLike) -> Flows:
     table = np.fromiter((_flow(path, row, first) for row in chain([first], rows)), (float, 6))
     src, dst, priority, dport, size, start_s = table.T
     if len(np.unique(priority)) > 1:
-        warn(f"{path}: the flows have several priorities, but are modelled in one lossless queue")
+        with at(path):
+            cause = "the flows have several priorities, and only one lossless queue is modelled"
+            not_modelled("priority", cause, "give them all the same")
     start_us = np.round((start_s - start_s.min()) * 1e6, 4)
     flows = Flows.of(src, dst, size, start_us=start_us, queue_pair=OWN_QUEUE_PAIR)
     return flows.replace(dport=dport.astype(int), origin_s=float(start_s.min()))

@@ -22,6 +22,8 @@ DEFAULTS = {
     "BUFFER_SIZE": "16",
     "ERROR_RATE_PER_LINK": "0",
     "LINK_DOWN": "0",
+    "MULTI_RATE": "1",
+    "L2_ACK_INTERVAL": "1",
     "DCTCP_RATE_AI": "1000Mb/s",
     "U_TARGET": "0.95",
     "MI_THRESH": "5",
@@ -33,6 +35,7 @@ MODELLED = {
     "ENABLE_PFC": (1, "a lossy fabric"),
     "ENABLE_IRN": (0, "IRN's loss recovery"),
     "LB_MODE": (0, "load balancing other than ECMP"),
+    "NIC_TOTAL_PAUSE_TIME": (0, "a NIC that pauses itself"),
 }
 MODELLED_OF_HPCC = {
     "MULTI_RATE": (0, "a rate for each hop"),
@@ -43,9 +46,9 @@ READ = {*KNOB_KEYS["dcqcn"], *MAP_KEYS, *DEFAULTS, *MODELLED, *MODELLED_OF_HPCC}
 READ |= {STOP, "TOPOLOGY_FILE", "FLOW_FILE"}
 # Keys of ns3-rdma, from which HPCC's simulator grew, that HPCC's dropped.
 NS3_RDMA = {"KMIN", "KMAX", "PMAX", "CNP_INTERVAL", "BYTE_COUNTER", "APP_START_TIME"}
+# Those of what a run records, of a mode that is refused by its own key, or that ns-3 does not use.
 HARMLESS = re.compile(
-    r".*_(OUTPUT|INPUT)_FILE|(.*_)?MON(ITORING)?_.*|(L2|PINT|CONWEAVE|FLOWGEN|DCTCP)_.*|TRACE_FILE"
-    r"|ENABLE_TRACE|USE_DYNAMIC_PFC_THRESHOLD"
-    r"|INT_MULTI|(NIC_TOTAL_)?PAUSE_TIME|DATA_RATE|LINK_DELAY"
-    r"|RANDOM_SEED|LOAD"
+    r"(.*_)?(MON|MONITOR|MONITORING|OUTPUT|TRACE|TRACING|LOG|PRINT|DEBUG|VERBOSE|ANIM)(_.*)?"
+    r"|.*_INPUT_FILE|(L2|PINT|CONWEAVE|FLOWGEN|DCTCP)_.*|USE_DYNAMIC_PFC_THRESHOLD"
+    r"|INT_MULTI|PAUSE_TIME|DATA_RATE|LINK_DELAY|RANDOM_SEED|LOAD"
 )

@@ -11,7 +11,7 @@ from difffabric.fabric.topology import MAX_LINKS, MAX_NODES, Fabric, Kind
 from difffabric.files import PathLike
 from difffabric.formats.ns3 import units as ns3_units
 from difffabric.formats.text.rows import Row, counted, data_rows
-from difffabric.units import natural
+from difffabric.units import natural, number
 
 
 def read_topology(path: PathLike) -> Fabric:
@@ -25,7 +25,10 @@ def read_topology(path: PathLike) -> Fabric:
     kind[ids[:nvswitches]] = Kind.NVSWITCH
     kind[ids[nvswitches:]] = Kind.SWITCH
     rows = counted(path, rows, links, "links")
-    table = np.fromiter((_link(path, row, nodes) for row in rows), (float, 4))
+    table = np.fromiter((_link(path, row, nodes) for row in rows), (float, 6))
+    line, error_rate = table[np.argmax(table[:, 5] != 0), 4:] if links else (0, 0)
+    with at(path, int(line)):
+        ns3_units.refuse_loss("error_rate", error_rate)
     with at(path):
         return Fabric(kind, table[:, :2].astype(int), table[:, 2], table[:, 3])
 
@@ -89,14 +92,16 @@ def _node(text: str, nodes: int) -> int:
     return node
 
 
-def _link(path: PathLike, row: Row, nodes: int) -> tuple[int, int, float, float]:
+def _link(path: PathLike, row: Row, nodes: int) -> tuple[float, ...]:
+    """Its ends, rate and delay, and its line and error rate."""
     fields = ns3_units.with_units(row.fields)
     with at(path, row.line):
         if len(fields) not in (4, 5):
             raise InputError("a link is `a b rate delay error_rate`, as in `0 9 100Gbps 1us 0`")
-        ns3_units.refuse_loss(fields[4] if len(fields) == 5 else "0")
+        error_rate = number(fields[4]) if len(fields) == 5 else 0
         ends = _node(fields[0], nodes), _node(fields[1], nodes)
-        return *ends, ns3_units.rate_gbps(fields[2]), ns3_units.delay_us(fields[3])
+        gbps, delay_us = ns3_units.rate_gbps(fields[2]), ns3_units.delay_us(fields[3])
+        return *ends, gbps, delay_us, row.line, error_rate
 
 
 def topology_text(fabric: Fabric) -> str:

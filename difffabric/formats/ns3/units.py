@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from difffabric import units
-from difffabric.errors import InputError
+from difffabric.unmodelled import not_modelled
 
 
 def with_units(fields: Sequence[str]) -> list[str]:
@@ -29,6 +29,6 @@ def delay_us(text: str) -> float:
     return time_us if time_us < 1e5 else units.time_us(text)
 
 
-def refuse_loss(error_rate: str) -> None:
-    if units.number(error_rate) != 0:
-        raise InputError(f"an error rate of {error_rate}: loss is not modelled, so set it to 0")
+def refuse_loss(name: str, error_rate: float) -> None:
+    if error_rate:
+        not_modelled(name, f"an error rate of {error_rate:g}: loss is not modelled", "set it to 0")
