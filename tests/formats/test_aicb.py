@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from difffabric import InputError, load
+from difffabric import InputError, ignoring, load
 from difffabric.errors import InputWarning
 from difffabric.fabric import star
 from difffabric.formats.workloads.aicb import read_workload
@@ -64,16 +64,47 @@ def test_a_micro_benchmark_spans_every_gpu(read):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "caution"),
+    ("old", "new", "name"),
     [
-        ("all_gpus: 8", "all_gpus: 64", "written for 64 GPUs, but runs on 8"),
-        ("pp: 1", "pp: 4", "4 pipeline stages"),
-        ("\n2\n", "\n1\n", "only the first 1 are read"),
+        ("all_gpus: 8", "all_gpus: 64", "all_gpus"),
+        ("pp: 1", "pp: 4", "pp"),
+        ("pp: 1", "pp: 2", "pp"),  # with no bytes between the stages
+        ("pp: 1", "checkpoints: 1 0", "checkpoints"),
+        ("8000 0\n", "8000 0\nthird -1 1 ALLREDUCE 5 1 NONE 0 1 NONE 0 0", "surplus"),
     ],
 )
-def test_what_is_not_played_as_written_gets_a_warning(read, old, new, caution):
-    with pytest.warns(InputWarning, match=caution):
+def test_what_cannot_be_played_as_written_is_refused_unless_ignored(read, old, new, name):
+    with pytest.raises(InputError, match=f"--ignore {name} "):
         read(WORKLOAD.replace(old, new))
+    with ignoring(name), pytest.warns(InputWarning, match="Ignored as asked"):
+        assert sent(read(WORKLOAD.replace(old, new)).traffic) == SENT
+
+
+def test_a_workload_takes_only_the_gpus_that_it_was_written_for(read):
+    assert sent(read(WORKLOAD, gpus=16).traffic) == SENT
+
+
+@pytest.mark.parametrize(("stages", "batches"), [(2, 1), (2, 3), (4, 3)])
+def test_a_pipeline_has_its_bubble_its_sends_and_its_smaller_data_groups(read, stages, batches):
+    batch = "embedding_layer -1 4000 NONE 0 0 NONE 0 0 NONE 0 0\n"
+    batch += "mlp -1 6000 NONE 0 20000 NONE 0 0 NONE 0 0\n"
+    traffic = read(
+        f"HYBRID_TRANSFORMER_FWD_IN_BCKWD model_parallel_NPU_group: 1 pp: {stages} ga: {batches} "
+        f"all_gpus: 8 pp_comm: 700\n{1 + 2 * batches}\n"
+        f"grad_param_comm -1 0 NONE 0 0 NONE 0 0 ALLGATHER 8000 0\n{batch * batches}"
+    ).traffic
+    (row,) = iterations(traffic, traffic.earliest_start_us(np.zeros(len(traffic))))
+    assert row["compute_us"] == pytest.approx((batches + stages - 1) * 30)
+    width = 8 // stages
+    between = traffic.src // width != traffic.dst // width
+    assert traffic.bytes[between].sum() == 2 * batches * (8 - width) * 700
+    assert set(abs(traffic.src - traffic.dst)[between]) == {width}
+    assert traffic.bytes[~between].sum() == 8 * 8000 * (1 - 1 / width)
+
+
+def test_under_the_model_policy_activations_span_every_gpu(read):
+    traffic = read("MODEL\n1\nlayer -1 1 ALLTOALL 4000 1 NONE 0 1 NONE 0 1", gpus=4).traffic
+    assert traffic.bytes[traffic.bytes > 0].tolist() == [1000] * 12
 
 
 @pytest.mark.parametrize(
@@ -99,7 +130,7 @@ def test_the_published_workloads_load_on_a_published_topology(samples):
         samples / "simai" / name for name in ("microAllReduce.txt", "workload_analytical.txt")
     ]
     for path in [*(samples / "aicb").iterdir(), *others]:
-        traffic = load(topology, traffic=path).traffic
+        traffic = load(topology, traffic=path, ignore=("all_gpus", "pp")).traffic
         (row,) = iterations(traffic, traffic.earliest_start_us(np.zeros(len(traffic))))
         assert row["job"] == path.stem
         assert row["iteration_us"] >= row["compute_us"] > 0
