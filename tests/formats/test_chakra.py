@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from difffabric import InputError, load
+from difffabric import InputError, ignoring, load
 from difffabric.errors import InputWarning
 from difffabric.fabric import star
 from difffabric.formats.workloads.chakra import read_trace
@@ -30,12 +30,18 @@ def field(number, value):
     return varint(number << 3 | 2) + varint(len(value)) + value
 
 
-def node(id, type, after=(), us=0, name="op", inputs="", **attributes):
-    numbers = {bool: 27, int: 9, str: 29}
+def attribute(name, value):
+    if isinstance(value, list):
+        return field(1, name) + field(28, field(1, bytes(value)))
+    return field(1, name) + field({bool: 27, int: 9, str: 29}[value.__class__], value)
+
+
+def node(id, type, after=(), us=0, name="op", inputs="", control=(), **attributes):
     return b"".join(
         [field(1, id) * bool(id), field(2, name), field(3, type), field(7, us)]
-        + [field(5, b"".join(map(varint, after))), field(8, field(1, inputs))]
-        + [field(10, field(1, k) + field(numbers[v.__class__], v)) for k, v in attributes.items()]
+        + [field(4, b"".join(map(varint, control))), field(5, b"".join(map(varint, after)))]
+        + [field(8, field(1, inputs))]
+        + [field(10, attribute(*each)) for each in attributes.items()]
     )
 
 
@@ -115,10 +121,87 @@ def test_a_receive_waits_for_the_send_with_its_tag(tmp_path):
     assert 490 < end_us(traffic) < 550
 
 
-def test_a_send_with_no_peer_takes_its_recorded_time(tmp_path):
-    nodes = [reduction(0), node(1, SEND, [0], us=5000, comm_size=1000)]
-    with pytest.warns(InputWarning, match="2 nodes of communication name no peer"):
-        assert end_us(read_trace(written(tmp_path, nodes, nodes), FABRIC).traffic) > 5000
+@pytest.mark.parametrize(
+    ("name", "unsent"),
+    [
+        ("comm_dst", node(1, SEND, [0], us=5000, comm_size=1000)),
+        ("comm_src", node(1, RECEIVE, [0], us=5000)),
+        ("comm_type", node(1, COLLECTIVE, [0], us=5000, comm_size=1000)),
+    ],
+    ids=["send", "receive", "collective"],
+)
+def test_a_node_that_cannot_be_sent_is_refused_or_takes_its_recorded_time(tmp_path, name, unsent):
+    path = written(tmp_path, *[[reduction(0), unsent]] * 2)
+    with pytest.raises(InputError, match=f"would send nothing.*--ignore {name}"):
+        read_trace(path, FABRIC)
+    with ignoring(name), pytest.warns(InputWarning, match="Ignored as asked"):
+        assert end_us(read_trace(path, FABRIC).traffic) > 5000
+
+
+def test_in_a_group_of_two_a_send_needs_no_peer(tmp_path):
+    listing = """['[{"pg_name": "7", "ranks": [0, 2]}]']"""
+    start = node(9, METADATA, name="## process_group:init ##", inputs=listing)
+    ends = node(0, SEND, comm_size=1000, pg_name="7"), node(0, RECEIVE, pg_name="7")
+    path = written(tmp_path, [start, ends[0]], [start], [start, ends[1]])
+    assert pairs(read_trace(path, FABRIC).traffic) == {(0, 2)}
+
+
+def pairs(traffic):
+    return set(zip(traffic.src[traffic.crosses], traffic.dst[traffic.crosses], strict=True))
+
+
+def test_stages_comm_group_is_a_process_group(tmp_path):
+    path = written(tmp_path, *([reduction(0, comm_group=group)] for group in (0, 0, 2, 2)))
+    assert pairs(read_trace(path, FABRIC).traffic) == {(0, 1), (1, 0), (2, 3), (3, 2)}
+
+
+def test_one_file_does_not_say_who_is_in_its_groups(tmp_path):
+    with pytest.raises(InputError, match="give every rank's file"):
+        read_trace(written(tmp_path, [reduction(i, comm_group=i) for i in (1, 2)]), FABRIC)
+
+
+def test_a_collective_keeps_to_its_involved_dimensions(tmp_path):
+    def read(involved, **options):
+        path = written(tmp_path, *[[reduction(0, involved_dim=involved)]] * 4)
+        return read_trace(path, FABRIC, **options).traffic
+
+    assert labels(read([True, True])) == [("all-reduce", 4, 1e6)]
+    assert pairs(read([True, False], dimensions=[2, 2])) == {(0, 1), (1, 0), (2, 3), (3, 2)}
+    assert pairs(read([False, True], dimensions=[2, 2])) == {(0, 2), (2, 0), (1, 3), (3, 1)}
+    with pytest.raises(InputError, match=r"`dimensions`.*--ignore involved_dim"):
+        read([True, False])
+
+
+@pytest.mark.parametrize(("pytorchs", "waits_us"), [({}, 900), ({"rf_id": 1}, 0)])
+def test_control_dependencies_order_the_work_but_in_pytorchs_traces(tmp_path, pytorchs, waits_us):
+    nodes = [node(0, COMPUTE, us=900, **pytorchs), reduction(1, control=[0])]
+    alone_us = end_us(collective("all-reduce", 2, 1e6, FABRIC))
+    took_us = end_us(read_trace(written(tmp_path, nodes, nodes), FABRIC).traffic)
+    assert took_us == pytest.approx(max(900, waits_us + alone_us))
+
+
+@pytest.mark.parametrize(("key", "compute_us"), [("", 15_007), ("tflops = 100", 60_007)])
+def test_computation_with_no_time_takes_that_of_its_operations(tmp_path, key, compute_us):
+    counted, timed = node(0, COMPUTE, num_ops=6 * 10**12), node(1, COMPUTE, us=7, num_ops=10**12)
+    written(tmp_path, *[[counted, timed, reduction(2, [1])]] * 2)
+    path = tmp_path / "cluster.toml"
+    path.write_text(f'[fabric]\nkind = "star"\nhosts = 2\n[[traffic]]\nchakra = "job"\n{key}')
+    assert load(path).traffic.collectives[-1].compute_us == pytest.approx(compute_us)
+
+
+@given(st.permutations(range(4)))
+def test_the_order_of_the_nodes_changes_nothing(tmp_path_factory, order):
+    nodes = [
+        node(0, COMPUTE, us=70),
+        node(1, COMPUTE, us=900),
+        reduction(2, [0]),
+        reduction(3, size=8),
+    ]
+    ends_us = [
+        end_us(read_trace(written(tmp_path_factory.getbasetemp(), nodes, other), FABRIC).traffic)
+        for other in (nodes, [nodes[i] for i in order])
+    ]
+    assert ends_us[0] == ends_us[1]
 
 
 def test_a_scenario_or_the_traffic_option_names_a_trace(tmp_path):
@@ -143,6 +226,8 @@ def test_a_scenario_or_the_traffic_option_names_a_trace(tmp_path):
         ([[node(0, SEND, comm_dst=1, comm_size=8)]], "names rank 1, which has no file"),
         ([[node(0, RECEIVE, comm_src=1)], [node(0, COMPUTE)]], "which sends it 0"),
         ([[node(0, COMPUTE, us=5)]] * 2, "nothing in the trace passes between two ranks"),
+        ([[reduction(0, kind=40)]] * 2, "`comm_type` 40"),
+        ([[reduction(0), node(1, 2, tensor_size=8)]] * 2, "--ignore MEM_LOAD_NODE"),
         ([[reduction(0)]] * 5, "5 ranks, but 4 hosts"),
         (
             [[reduction(0, pg_name=a), reduction(1, [0], pg_name=b)] for a, b in ("xy", "yx")],

@@ -18,13 +18,20 @@ from difffabric import files
 from difffabric.errors import InputError, at
 
 _VALUES = {  # of an attribute, which holds one of them
+    3: "double",
+    5: "float",
     7: "int32",
     9: "int64",
     11: "uint32",
     13: "uint64",
     15: "sint32",
     17: "sint64",
+    19: "fixed32",
+    21: "fixed64",
+    23: "sfixed32",
+    25: "sfixed64",
     27: "bool",
+    28: "Bools",
     29: "string",
 }
 _SCHEMA = {
@@ -32,12 +39,14 @@ _SCHEMA = {
         (1, "string", "name"),
         *((n, kind, f"{kind}_val") for n, kind in _VALUES.items()),
     ],
+    "Bools": [(1, "repeated bool", "values")],
     "Inputs": [(1, "string", "values")],
-    "Metadata": [(1, "string", "version")],
+    "Metadata": [(2, "repeated Attribute", "attr")],
     "Node": [
         (1, "uint64", "id"),
         (2, "string", "name"),
         (3, "int32", "type"),
+        (4, "repeated uint64", "ctrl_deps"),
         (5, "repeated uint64", "data_deps"),
         (7, "uint64", "duration_micros"),
         (8, "Inputs", "inputs"),
@@ -48,6 +57,8 @@ _SCHEMA = {
 
 class NodeType(IntEnum):
     METADATA = 1
+    MEM_LOAD_NODE = 2
+    MEM_STORE_NODE = 3
     COMPUTE = 4
     SEND = 5
     RECEIVE = 6
@@ -58,9 +69,10 @@ class Node(NamedTuple):
     id: int
     name: str
     type: int
-    after: tuple[int, ...]  # its data dependencies; the control ones are a call tree, not an order
+    after: tuple[int, ...]
     duration_us: float
     inputs: str
+    control: tuple[int, ...]  # those of its dependencies that are of control, not of data
     attributes: dict[str, Any]
 
 
@@ -87,7 +99,7 @@ def read_nodes(path: Path) -> list[Node]:
     with at(path):
         stream = io.BytesIO(_unpacked(files.read_bytes(path)))
         try:
-            proto.parse_length_prefixed(types["Metadata"], stream)
+            metadata = proto.parse_length_prefixed(types["Metadata"], stream)
             while (node := proto.parse_length_prefixed(types["Node"], stream)) is not None:
                 nodes.append(_node(node))
         except (DecodeError, ValueError, IndexError, OverflowError):
@@ -97,7 +109,14 @@ def read_nodes(path: Path) -> list[Node]:
             ) from None
         if not nodes:
             raise InputError("the trace has no nodes")
-    return nodes
+    # In PyTorch's traces the control dependencies are the call tree, and no order of work.
+    if "pid" in _attributes(metadata) or any(map(_is_pytorchs, nodes)):
+        return nodes
+    return [node._replace(after=node.after + node.control) for node in nodes]
+
+
+def _is_pytorchs(node: Node) -> bool:
+    return "rf_id" in node.attributes or node.name.startswith("[pytorch|")
 
 
 def _unpacked(data: bytes) -> bytes:
@@ -112,12 +131,18 @@ def _unpacked(data: bytes) -> bytes:
     return data
 
 
-def _node(node: Any) -> Node:
-    attributes = {
-        each.name: value
-        for each in node.attr
+def _attributes(message: Any) -> dict[str, Any]:
+    return {
+        each.name: tuple(value.values) if _VALUES[field.number] == "Bools" else value
+        for each in message.attr
         for field, value in each.ListFields()
         if field.number in _VALUES
     }
-    name, inputs, after = str(node.name), str(node.inputs.values), tuple(node.data_deps)
-    return Node(node.id, name, node.type, after, node.duration_micros, inputs, attributes)
+
+
+def _node(node: Any) -> Node:
+    name, inputs = str(node.name), str(node.inputs.values)
+    after, control = tuple(node.data_deps), tuple(node.ctrl_deps)
+    return Node(
+        node.id, name, node.type, after, node.duration_micros, inputs, control, _attributes(node)
+    )

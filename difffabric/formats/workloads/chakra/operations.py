@@ -1,19 +1,23 @@
 """The ranks' nodes as one graph of operations, with collectives and sends matched across ranks.
 
-As in ASTRA-sim, a node waits for its data dependencies, and a rank does one thing at a time on
+As in ASTRA-sim, a node waits for its dependencies, and a rank does one thing at a time on
 its CPU and one on its GPU. Each process group also runs one collective at a time.
 """
 
 import heapq
 import json
+import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
+import numpy as np
+
 from difffabric.errors import InputError
 from difffabric.formats.workloads.chakra.nodes import Node, NodeType
 from difffabric.traffic.replay import Operation
+from difffabric.unmodelled import not_modelled
 
 MAX_NODES = 5_000_000  # of all ranks together
 
@@ -34,26 +38,36 @@ _SIZED_BY_SHARE = ("all-gather", "gather")  # `comm_size` counts the input, whic
 _EVERY_RANK = "give every rank's file"
 
 
+_NEEDS = {  # to be sent
+    NodeType.SEND: ("comm_dst", "comm_size"),
+    NodeType.RECEIVE: ("comm_src",),
+    NodeType.COLLECTIVE: ("comm_type",),
+}
+
+
 class Matcher:
     """Takes each rank's nodes in turn. With one file, all of the `ranks` run it."""
 
-    def __init__(self, files: int, ranks: int) -> None:
-        self._files, self._ranks = files, ranks
+    def __init__(self, files: int, ranks: int, tflops: float, dimensions: Sequence[int]) -> None:
+        if dimensions and math.prod(dimensions) != ranks:
+            raise InputError(f"the product of the `dimensions` must be the {ranks:,} ranks")
+        self._files, self._ranks, self._tflops, self._dimensions = files, ranks, tflops, dimensions
         self._operations: dict[Hashable, Operation] = {}
         self._listed: dict[str, list[int]] = {"": []}  # each group's ranks; none stands for all
         self._collectives: dict[str, Counter[int]] = defaultdict(Counter)  # by group and rank
         self._sent: Counter[tuple] = Counter()  # by sender, receiver and tag
         self._received: Counter[tuple] = Counter()
-        self._recorded = 0  # nodes of communication that say too little to be sent
+        self._ignored: set[str] = set()
 
     def add_rank(self, rank: int, nodes: Sequence[Node]) -> None:
         if len(nodes) * self._files > MAX_NODES:
             raise InputError(f"the trace is over the limit of {MAX_NODES:,} nodes: record less")
         keys: dict[int, Hashable] = {}
         last_on: dict[Hashable, Hashable] = {}
-        for node in _in_order(nodes):
+        for node in nodes:
             if "process_group:init" in node.name:
                 self._listed |= _groups(node)
+        for node in _in_order(nodes):
             key, operation, resource = self._operation(rank, node)
             operation.after += [keys[each] for each in node.after if each in keys]
             if resource in last_on:
@@ -76,38 +90,84 @@ class Matcher:
                 operation.bytes *= len(operation.ranks) if operation.kind in _SIZED_BY_SHARE else 1
         return self._operations
 
-    def cautions(self) -> Iterator[str]:
-        if self._files < self._ranks:
-            yield f"only rank 0 was recorded, so each of {self._ranks:,} hosts runs its trace"
-        if self._recorded:
-            yield (
-                f"{self._recorded:,} nodes of communication name no peer, kind or size; "
-                "they take their recorded time, and send nothing"
-            )
-
     def _operation(self, rank: int, node: Node) -> tuple[Hashable, Operation, Hashable | None]:
         """Its key, and what it occupies. Old traces type CPU calls as collectives too."""
-        has, key = node.attributes, (rank, node.id)
-        if node.type == NodeType.METADATA or has.get("is_cpu_op"):
-            return key, Operation(duration_us=node.duration_us), "cpu"
-        if node.type == NodeType.COLLECTIVE and has.get("comm_type") in _KINDS:
+        key, as_recorded = (rank, node.id), Operation(duration_us=node.duration_us)
+        if node.type == NodeType.METADATA or node.attributes.get("is_cpu_op"):
+            return key, as_recorded, "cpu"
+        if node.type == NodeType.COMPUTE:
+            return key, Operation(duration_us=node.duration_us or self._compute_us(node)), "gpu"
+        if node.type not in _NEEDS:
+            is_memory = node.type in (NodeType.MEM_LOAD_NODE, NodeType.MEM_STORE_NODE)
+            if is_memory and node.attributes.get("tensor_size") and not node.duration_us:
+                cause = f"node {node.id} has no time, and remote memory is not modelled"
+                self._refuse(NodeType(node.type).name, cause, "give it `duration_micros`")
+            return key, as_recorded, None
+
+        node = self._with_peer(rank, node)
+        has = node.attributes
+        if missing := [name for name in _NEEDS[NodeType(node.type)] if name not in has]:
+            cause = f"node {node.id} has no `{missing[0]}`, so it would send nothing"
+            self._refuse(missing[0], cause, "add that to the trace")
+            return key, as_recorded, None
+        if node.type == NodeType.COLLECTIVE:
             return self._collective(rank, node)
-        if node.type == NodeType.SEND and {"comm_dst", "comm_size"} <= has.keys():
+        if node.type == NodeType.SEND:
             stream = rank, self._peer(node, "comm_dst"), has.get("comm_tag", 0)
             self._sent[stream] += 1
             send = Operation("send", stream[:2], _whole(node, "comm_size"), group="sends")
             return ("send", *stream, self._sent[stream]), send, None
-        if node.type == NodeType.RECEIVE and "comm_src" in has:
-            stream = self._peer(node, "comm_src"), rank, has.get("comm_tag", 0)
-            self._received[stream] += 1
-            return key, Operation(after=[("send", *stream, self._received[stream])]), None
-        self._recorded += node.type in (NodeType.SEND, NodeType.RECEIVE, NodeType.COLLECTIVE)
-        resource = "gpu" if node.type == NodeType.COMPUTE else None
-        return key, Operation(duration_us=node.duration_us), resource
+        stream = self._peer(node, "comm_src"), rank, has.get("comm_tag", 0)
+        self._received[stream] += 1
+        return key, Operation(after=[("send", *stream, self._received[stream])]), None
+
+    def _refuse(self, name: str, cause: str, way_on: str) -> None:
+        if name not in self._ignored:
+            not_modelled(name, cause, way_on)
+            self._ignored.add(name)
+
+    def _compute_us(self, node: Node) -> float:
+        """Generated traces count a node's operations, and give it no time."""
+        count = node.attributes.get("num_ops", 0)
+        if not (isinstance(count, int | float) and 0 <= count < math.inf):
+            raise InputError(f"node {node.id} needs a `num_ops` of 0 or more, not {count!r:.40}")
+        return count / (self._tflops * 1e6)
+
+    def _with_peer(self, rank: int, node: Node) -> Node:
+        """PyTorch's converter names no peer, but a group of two leaves only one."""
+        if node.type == NodeType.COLLECTIVE or (group := _group_name(node)) not in self._listed:
+            return node
+        ranks = self._listed[group] or range(self._files)
+        if not group or len(ranks) != 2 or rank not in ranks:
+            return node
+        name = "comm_dst" if node.type == NodeType.SEND else "comm_src"
+        return node._replace(attributes={name: sum(ranks) - rank} | node.attributes)
+
+    def _group(self, rank: int, node: Node) -> str:
+        """The one that it names; or else, as in ASTRA-sim, the ranks along its `involved_dim`."""
+        involved = node.attributes.get("involved_dim", ())
+        if not isinstance(involved, tuple):
+            raise InputError(f"node {node.id} needs an `involved_dim` that is a list of booleans")
+        involved = involved[: len(self._dimensions) or None]
+        if (name := _group_name(node)) or all(involved):
+            return name
+        if len(involved) != len(self._dimensions):
+            cause = f"node {node.id} has an `involved_dim`, but a trace lacks the dimensions' sizes"
+            self._refuse("involved_dim", cause, "give each as `dimensions` in a [[traffic]] table")
+            return name
+        place = np.unravel_index(rank, self._dimensions, order="F")
+        name = "/".join("*" if along else str(i) for along, i in zip(involved, place, strict=True))
+        if name not in self._listed:
+            grid = np.arange(self._ranks).reshape(self._dimensions, order="F")
+            line = tuple(slice(None) if on else i for on, i in zip(involved, place, strict=True))
+            self._listed[name] = np.sort(grid[line], axis=None).tolist()
+        return name
 
     def _collective(self, rank: int, node: Node) -> tuple[Hashable, Operation, Hashable]:
         """The n-th collective of a group is the same one on all its ranks."""
-        group, code = str(node.attributes.get("pg_name", "")), node.attributes["comm_type"]
+        group, code = self._group(rank, node), node.attributes["comm_type"]
+        if code not in _KINDS:
+            raise InputError(f"node {node.id} has the `comm_type` {code!r:.40}, which Chakra lacks")
         self._collectives[group][rank] += 1
         key = "collective", group, (nth := self._collectives[group][rank])
         operation = self._operations.get(key) or Operation(_KINDS[code], group=group)
@@ -129,6 +189,8 @@ class Matcher:
         counts, everyone = self._collectives[group], list(range(self._ranks))
         ranks = (self._listed[group] or everyone) if group in self._listed else sorted(counts)
         if self._files < self._ranks:
+            if len(self._collectives) > 1 and group not in self._listed:
+                raise InputError(f"one file does not say who is in {_named(group)}: {_EVERY_RANK}")
             if group in self._listed and ranks not in ([0], everyone):
                 raise InputError(
                     f"{_named(group)} has {len(ranks):,} ranks, not all {self._ranks:,} hosts: "
@@ -152,7 +214,8 @@ class Matcher:
 
 
 def _in_order(nodes: Sequence[Node]) -> Iterator[Node]:
-    """In the file's order, as far as their dependencies allow."""
+    """By id, as ASTRA-sim issues them, as far as their dependencies allow."""
+    nodes = sorted(nodes, key=lambda node: node.id)
     place = {node.id: index for index, node in enumerate(nodes)}
     if len(place) < len(nodes):
         twice = Counter(node.id for node in nodes).most_common(1)[0][0]
@@ -171,6 +234,11 @@ def _in_order(nodes: Sequence[Node]) -> Iterator[Node]:
             heapq.heappush(ready, index)
         sorter.done(index := heapq.heappop(ready))
         yield nodes[index]
+
+
+def _group_name(node: Node) -> str:
+    """ASTRA-sim's generator STAGE used to write `comm_group`."""
+    return str(node.attributes.get("pg_name", node.attributes.get("comm_group", "")))
 
 
 def _groups(node: Node) -> dict[str, list[int]]:
