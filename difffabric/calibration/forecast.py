@@ -8,7 +8,7 @@ which is simulated. A long collective is simulated in part, and what was added i
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -19,7 +19,7 @@ from difffabric.scenario import Scenario
 from difffabric.simulation import simulate
 from difffabric.traffic.collectives import rank_groups
 from difffabric.traffic.compose import sequence
-from difffabric.traffic.nccl import Nccl, plan
+from difffabric.traffic.nccl import Nccl, Plan, plan
 from difffabric.traffic.nccl.communicator import Communicator
 from difffabric.traffic.nccl.plan import Estimate, Work
 
@@ -35,6 +35,7 @@ class Run(NamedTuple):
     hosts: Int[np.ndarray, "group rank"]
     bytes: float
     time_us: float
+    options: tuple[tuple[str, Any], ...] = ()  # of `Nccl`, that it ran with in place of ours
 
 
 class Forecaster:
@@ -48,9 +49,14 @@ class Forecaster:
             key: Communicator.of(rank_groups(run.hosts, fabric), fabric)
             for key, run in dict(zip(keys, runs, strict=True)).items()
         }
-        planned = cache(lambda kind, key, bytes: plan(kind, comms[key], bytes, fabric, nccl))
-        self.plans = [planned(r.kind, key, r.bytes) for key, r in zip(keys, runs, strict=True)]
-        lead, beside, *rest = zip(*(each.estimate(nccl) for each in self.plans), strict=True)
+        self._options = [dict(run.options) for run in runs]
+        own = [nccl.replace(**options) for options in self._options]
+        planned = cache(lambda kind, key, bytes, nccl: plan(kind, comms[key], bytes, fabric, nccl))
+        self.plans = [
+            planned(run.kind, key, run.bytes, options)
+            for run, key, options in zip(runs, keys, own, strict=True)
+        ]
+        lead, beside, *rest = zip(*map(Plan.estimate, self.plans, own), strict=True)
         works = (Work(*np.transpose(each)) for each in (lead, beside))
         self._estimate = Estimate(*works, *map(np.array, rest))  # type: ignore[call-arg]
         self._scale = LONGEST_SIMULATED_US / self._estimate.wire_us.clip(min=LONGEST_SIMULATED_US)
@@ -68,7 +74,10 @@ class Forecaster:
         short_us = self.uncongested_us(nic, nccl, self._scale)
         added_us = np.zeros(len(wire_us))
         for runs in simulated.values():
-            parts = [self.plans[run].traffic(nccl, self._scale[run]) for run in runs]
+            parts = [
+                self.plans[run].traffic(nccl.replace(**self._options[run]), self._scale[run])
+                for run in runs
+            ]
             result = simulate(self.scenario.replace(traffic=sequence(parts), nic=nic))
             if not result.finished:
                 raise InputError(f"the tests do not finish on this fabric: {result.status}")
@@ -82,4 +91,5 @@ class Forecaster:
             (p.comm, p.label.kind, p.algorithm, p.protocol, p.channels, scale < 1 or p.label.bytes)
             for p, scale in zip(self.plans, self._scale.tolist(), strict=True)
         ]
-        return np.array([first.setdefault(key, run) for run, key in enumerate(alike)])
+        keys = zip(alike, (tuple(each.items()) for each in self._options), strict=True)
+        return np.array([first.setdefault(key, run) for run, key in enumerate(keys)])

@@ -108,7 +108,7 @@ class Placement:
     def _as_nccl(self, exchange: Exchange, groups: np.ndarray, scale: float, nccl: Nccl) -> Traffic:
         """NCCL chooses by the whole size, so that a scaled exchange keeps its connections."""
         if exchange.algorithm == "tree":
-            nccl = nccl.replace(algorithms=("tree",))
+            nccl = nccl.forcing("tree")
         nccl = nccl.replace(rounds=math.ceil(nccl.rounds * scale))
         kind, shares = exchange.kind, exchange.shares
         planned = plan(kind, groups, exchange.bytes, self.fabric, nccl, shares=shares)

@@ -1,11 +1,11 @@
 import json
 
 import pytest
-from format_support import SAVED, nccl_output
+from format_support import SAVED, TOPOLOGY, nccl_output
 from hypothesis import given
 from hypothesis import strategies as st
 
-from difffabric import InputError
+from difffabric import InputError, ignoring, load
 from difffabric.errors import InputWarning
 from difffabric.fabric.builders import gpu_cluster, star
 from difffabric.formats.workloads.nccl import hosts_of, read_measurements, read_nccl_traffic
@@ -73,30 +73,47 @@ def test_any_prefix_and_empty_sizes_are_passed_over(tmp_path, prefix, inside):
 
 
 @pytest.mark.parametrize(
-    ("other", "warning"),
+    "dead",
     [
-        (
-            nccl_output({}, "all_gather") + "node2: Test NCCL failure\n",
-            "all_gather_perf has no rows",
-        ),
-        (nccl_output({}, named=False), "the test has no rows"),
-        (nccl_output(TIMES_US).partition("21.50")[0] + "node0: Test CUDA failure\n", "died"),
-        (nccl_output(TIMES_US, "hypercube"), "hypercube_perf is not modelled"),
+        nccl_output({}, "all_gather") + "node2: Test NCCL failure\n",
+        nccl_output({}, named=False),
+        nccl_output(TIMES_US).partition("21.50")[0] + "node0: Test CUDA failure\n",
     ],
-    ids=["dead", "dead and unnamed", "dead in a row", "unknown"],
+    ids=["dead", "dead and unnamed", "dead in a row"],
 )
-def test_a_test_that_died_or_is_unknown_is_skipped(tmp_path, other, warning):
+def test_a_test_that_died_measured_nothing(tmp_path, dead):
     whole = nccl_output(TIMES_US, "all_reduce")
-    for text in (other + whole, whole + other):
-        with pytest.warns(InputWarning, match=warning):
-            found = read(tmp_path, text)
+    for text in (dead + whole, whole + dead):
+        found = read(tmp_path, text)
         assert [(each.kind, each.bytes) for each in found] == [("all-reduce", s) for s in TIMES_US]
 
 
 def test_the_sizes_before_a_test_died_are_kept(tmp_path):
-    with pytest.warns(InputWarning, match="line 10: the row is cut short"):
-        found = read(tmp_path, nccl_output(TIMES_US).partition("9000.00")[0])
+    found = read(tmp_path, nccl_output(TIMES_US).partition("9000.00")[0])
     assert list(times(found)) == [1024, 2**20]
+
+
+@pytest.mark.parametrize(
+    ("other", "name", "left"),
+    [
+        (nccl_output(TIMES_US, "hypercube"), "hypercube_perf", 3),
+        (nccl_output(TIMES_US).replace("root   time", "root   cputime"), "cputime", 3),
+        (nccl_output(TIMES_US).replace("130.25", "13", 1), "garbled-rows", 5),
+    ],
+    ids=["unknown", "CPU times", "garbled"],
+)
+def test_measurements_are_left_out_only_if_asked(tmp_path, other, name, left):
+    text = nccl_output(TIMES_US, "all_reduce") + other
+    with pytest.raises(InputError, match=f"--ignore {name}"):
+        read(tmp_path, text)
+    with ignoring(name), pytest.warns(InputWarning, match="Ignored as asked"):
+        assert len(read(tmp_path, text)) == left
+
+
+def test_a_jobs_own_output_may_come_first_at_any_length(tmp_path):
+    (tmp_path / "net").write_text(TOPOLOGY)
+    (log := tmp_path / "log").write_text("step done\n" * 40_000 + nccl_output(TIMES_US, ranks=3))
+    assert len(load(tmp_path / "net", traffic=log).traffic.collectives) == 3
 
 
 def with_row(row, ranks):
@@ -147,6 +164,23 @@ def test_the_json_report_is_read(tmp_path):
     assert found.variables == {"NCCL_ALGO": "Ring"}
 
 
+@pytest.mark.parametrize(("processes", "threads", "gpus"), [(2, 1, 8), (1, 1, 8), (3, 2, 2)])
+def test_the_json_report_lists_only_each_processs_first_gpu(tmp_path, processes, threads, gpus):
+    half = {"time": 400.0, "alg_bw": 10.48576, "bus_bw": 10.48576, "nwrong": 0.0}
+    row = {"size": 2**22, "count": 2**20, "type": "float", "redop": "sum", "root": "    -1"}
+    devices = [{"rank": i * threads * gpus, "hostname": f"n{i}"} for i in range(processes)]
+    report = {
+        "args": ["./build/all_reduce_perf"],
+        "nccl_version": 22902,
+        "config": {"nthreads": threads, "ngpus": gpus, "devices": devices[::-1]},
+        "results": [row | {"out_of_place": half, "in_place": half}],
+    }
+    (found,) = read(tmp_path, json.dumps(report))
+    assert found.ranks == tuple(
+        (0, f"n{i}") for i in range(processes) for _ in range(threads * gpus)
+    )
+
+
 def test_a_real_log_is_read_whole(samples):
     found = read_measurements(samples / "nccl-tests/nccl_N10_G8.log")
     assert [each.kind for each in found[::10]] == [*KINDS.values(), "send-receive"]
@@ -182,6 +216,8 @@ def test_machines_become_the_fabrics_first_servers(tmp_path):
     assert hosts_of(ranks, gpu_cluster(3, gpus_per_server=4)).tolist() == [[0, 1, 4, 5]]
     with pytest.raises(InputError, match="4 ranks on 2 machines, which do not fit"):
         hosts_of(ranks, star(3))
+    with pytest.raises(InputError, match="--ignore NVLink"):
+        hosts_of(ranks, star(4))
 
 
 def test_as_traffic_each_size_runs_once(tmp_path):

@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 
 from difffabric import InputError, Scenario, Traffic, load
-from difffabric.errors import InputWarning
 from difffabric.fabric import gpu_cluster, star
 from difffabric.traffic import Nccl, TrainingJob, all_reduce, collective, parameter_server
 from difffabric.traffic.nccl import KINDS, plan
@@ -205,8 +204,7 @@ NCCL_IB_HCA = "mlx5"
 kind = "all-reduce"
 size = "4 GiB"
 """
-    with pytest.warns(InputWarning, match="NCCL_IB_HCA is not modelled"):
-        scenario = loaded(tmp_path, HEAD + variables)
+    scenario = loaded(tmp_path, HEAD + variables)
     wanted = RINGS.replace(buffer_bytes=8 * MIB, min_channels=32, queue_pairs=2, pxn=False)
     assert scenario.nccl == wanted
     assert queue_pairs(scenario.traffic) == 4 * 32 * 2
@@ -219,7 +217,7 @@ size = "4 GiB"
         ('NCCL_ALGO = "Rign"', "line 5: .*did you mean 'ring'"),
         ('NCCL_PROTO = "^LL,LL128,Simple"', "leaves no protocol"),
         ("NCCL_BUFSIZE = 1", "did you mean 'buffsize'"),
-        ("min_nchannels = 500", "from 1 to 64"),
+        ("ib_qps_per_connection = 500", "from 1 to 128"),
         ('algo = "ring"\nNCCL_ALGO = "tree"', "given twice"),
         ('gpu = "volta"', "unknown GPU"),
     ],

@@ -11,6 +11,7 @@ from difffabric.formats.workloads.aicb import read_workload
 from difffabric.formats.workloads.chakra import read_trace
 from difffabric.formats.workloads.messages import read_messages
 from difffabric.formats.workloads.nccl import read_nccl_traffic
+from difffabric.formats.workloads.nccl.variables import refuse_for_traffic, refuse_unused
 from difffabric.traffic.nccl import Nccl
 from difffabric.traffic.workload import Workload
 
@@ -20,16 +21,20 @@ def read_traffic_file(path: PathLike, fabric: Fabric, nccl: Nccl | None = None) 
     form = detect(Path(path))
     with at(path):
         if form is Format.WORKLOAD:
-            return read_workload(path, fabric, nccl=nccl)
-        if form is Format.CHAKRA:
-            return read_trace(path, fabric, nccl=nccl)
-        if form is Format.NCCL:
-            return Workload(read_nccl_traffic(path, fabric, nccl or Nccl()))
-        if form not in (Format.MESSAGES, Format.FLOWS, Format.UNKNOWN):
+            work = read_workload(path, fabric, nccl=nccl)
+        elif form is Format.CHAKRA:
+            work = read_trace(path, fabric, nccl=nccl)
+        elif form is Format.NCCL:
+            work = Workload(read_nccl_traffic(path, fabric, nccl or Nccl()))
+        elif form in (Format.MESSAGES, Format.FLOWS, Format.UNKNOWN):
+            traffic = read_messages(path, fabric) if form is Format.MESSAGES else read_flows(path)
+            traffic.check_hosts(fabric)
+            refuse_unused(nccl or Nccl())
+            return Workload(traffic)
+        else:
             raise InputError(
                 f"this is {form}; traffic is flows, messages, an AICB workload, a Chakra trace "
                 "or nccl-tests output"
             )
-        traffic = read_messages(path) if form is Format.MESSAGES else read_flows(path)
-        traffic.check_hosts(fabric)
-        return Workload(traffic)
+        refuse_for_traffic(nccl or Nccl(), work.traffic, fabric)
+        return work

@@ -131,11 +131,12 @@ def tree(label: Collective, comm: Communicator, choice: Choice, nccl: Nccl) -> P
 def nvls_tree(label: Collective, comm: Communicator, choice: Choice, nccl: Nccl) -> Plan:
     """The NVSwitch reduces within a server, and every NIC has a tree on every channel."""
     depth, heads = math.ceil(math.log2(comm.servers)), comm.nics_per_server
-    lanes = constants.NVLS_CHANNELS * heads
-    lane_bytes, chunk_bytes = label.bytes / lanes, float(constants.NVLS_CHUNK_BYTES)
-    for chunks, smaller_bytes in ((4, 2**16), (1, 2**15)):
+    channels, chunk_bytes = _nvls_tuning(comm, nccl)
+    lanes = channels * heads
+    lane_bytes = label.bytes / lanes
+    for chunks, smaller_bytes in ((32, 2**18), (16, 2**17), (4, 2**16), (1, 2**15)):
         if lane_bytes < chunks * chunk_bytes:
-            chunk_bytes = smaller_bytes
+            chunk_bytes = min(chunk_bytes, smaller_bytes)
     chunk_bytes = min(chunk_bytes, lane_bytes)
 
     trees = _double_tree(comm.servers, lane_bytes)
@@ -147,7 +148,7 @@ def nvls_tree(label: Collective, comm: Communicator, choice: Choice, nccl: Nccl)
         comm,
         "nvlstree",
         "simple",
-        constants.NVLS_CHANNELS,
+        channels,
         _connections(comm, edges, "simple", SLOTS * chunk_bytes, lane_bytes / chunk_bytes),
         lead=lead._replace(us=lead.us + latency_us),
         beside_wire=Work(choice.time_us(label.bytes) - choice.latency_us),
@@ -174,6 +175,25 @@ def pat(label: Collective, comm: Communicator, choice: Choice, nccl: Nccl) -> Pl
         lead=Work(max(choice.latency_us, constants.PAT_BASE_US + hops_us), len(distances)),
         beside_wire=Work(choice.time_us(label.bytes) - choice.latency_us),
     )
+
+
+def _nvls_tuning(comm: Communicator, nccl: Nccl) -> tuple[int, float]:
+    """The channels of NVLSTree, and its largest chunk (`transport/nvls.cc`)."""
+    gbps, gpus = comm.fabric.host_gbps, comm.gpus_per_server
+    shares_pci_switch = nccl.cpu != "grace"  # a GPU with its NIC
+    if nccl.generation != "blackwell" or gbps < 384:
+        channels, kib = 32 if nccl.generation == "blackwell" else 16, None
+    elif comm.servers == 2:
+        small = gpus >= 16 or (gpus <= 8 and shares_pci_switch and gbps < 768)
+        channels, kib = 32, 256 if gpus <= 4 else 64 if small else 128
+    elif gbps >= 768:
+        channels, kib = (24, 256) if gpus <= 8 else (32, 128 if gpus < 32 else 64)
+    else:
+        channels, kib = 24, 64 if shares_pci_switch else 128
+    chunk_bytes = nccl.nvls_chunk_bytes or 1024 * max(kib or 0, 128)
+    most_bytes = 1024 * kib if kib else 2**16 if comm.servers >= 4 else chunk_bytes
+    channels = min(max(nccl.nvls_channels or channels, nccl.min_ctas), nccl.max_ctas)
+    return channels, min(chunk_bytes, nccl.nvls_tree_chunk_bytes or most_bytes)
 
 
 def _channels(bytes: float, protocol: str, comm: Communicator, nccl: Nccl) -> int:

@@ -12,7 +12,7 @@ from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS
 from difffabric.fabric.routing import ecmp_routes
 from difffabric.fabric.topology import Fabric
 from difffabric.traffic.nccl.constants import NIC_SHARE
-from difffabric.traffic.nccl.options import MAX_CHANNELS, Nccl
+from difffabric.traffic.nccl.options import Nccl
 from difffabric.traffic.servers import Servers
 
 _WIDEST_PATH_GBPS = 480  # NCCL's search splits a faster NIC into several paths
@@ -74,7 +74,8 @@ class Communicator:
         count = 2 * self.paths
         if nccl.generation != "ampere" and 8 * self.path_gbytes_s > _FAST_PATH_GBPS and count < 16:
             count *= 2
-        return max(min(count, nccl.max_channels, MAX_CHANNELS), nccl.min_channels)
+        least = max(nccl.min_channels, min(nccl.min_ctas, nccl.max_ctas))
+        return max(min(count, nccl.max_channels, nccl.max_ctas), least)
 
     @cached_property
     def wire_delay_us(self) -> float:

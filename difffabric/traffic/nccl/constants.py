@@ -2,11 +2,9 @@
 
 from typing import NamedTuple
 
-from difffabric.traffic.nccl.options import Nccl
+from difffabric.traffic.nccl.options import PROTOCOLS, Nccl
 
 SLOTS = 8  # of a connection's buffer, each of which holds one send until it is acknowledged
-NVLS_CHANNELS = 16
-NVLS_CHUNK_BYTES = 128 * 2**10
 NVLS_LATENCY_US = 25.0  # of one reduction or broadcast in the NVSwitch
 NVLS_NETWORK_US = 20.9
 PAT_BASE_US = 8.0
@@ -35,14 +33,19 @@ TREE = {
     "ll128": Latencies(14.0, 1.25, 8.5),
     "simple": Latencies(8.4, 4.0, 14.0),
 }
-POSTING_US = {"ll": 1.0, "ll128": 1.0, "simple": 3.0}  # the proxy thread's work for one send
 PAYLOAD_SHARE = {"ll": 1 / 2, "ll128": 120 / 128, "simple": 1.0}  # the rest is flags
 LEAST_CHANNEL_BYTES = {"ll": 4096, "ll128": 5120, "simple": 32768}  # or fewer channels are used
 
 
 def buffer_bytes(protocol: str, nccl: Nccl) -> float:
     """Of one connection, flags included."""
-    return {"ll": 512 * 2**10, "ll128": 4800 * 2**10, "simple": nccl.buffer_bytes}[protocol]
+    sizes = nccl.ll_buffer_bytes, nccl.ll128_buffer_bytes, nccl.buffer_bytes
+    return sizes[PROTOCOLS.index(protocol)]
+
+
+def posting_us(protocol: str, nccl: Nccl) -> float:
+    """The proxy thread's work for one send."""
+    return (3.0 if protocol == "simple" else 1.0) * (2 if nccl.cpu == "amd" else 1)
 
 
 class Ceilings(NamedTuple):
@@ -60,7 +63,8 @@ CEILINGS = {
     "hopper": Ceilings(36.7, (36.7, 29.0), (41.4, 36.0), (57.7, 45.5), 0.85),
     "blackwell": Ceilings(40.0, (31.67, 20.0), (42.8, 24.0), (96.0, 80.0), 0.74),
 }
-LL_CEILING = (39.0, 20.4)  # GB/s of a whole server, with Intel CPUs
+# GB/s of a whole server, by its CPU
+LL_CEILING = {"intel": (39.0, 20.4), "amd": (22.5, 19.0), "grace": (39.0, 20.4)}
 LL_CEILING_ONE_SERVER = {"ampere": 87.7, "hopper": 141.0, "blackwell": 282.0}
 
 # The tenths of its bandwidth that a tree reaches, for each doubling of size from 64 B.

@@ -41,7 +41,8 @@ def direct(
         lead = Work(base_us + nvlink_hop_us)
         return Plan(label, comm, "direct", "simple", 0, None, lead, nvlink_us=nvlink_us)
 
-    chunk_bytes = min(nccl.peer_chunk_bytes, nccl.buffer_bytes / SLOTS)
+    doubled = nccl.generation == "blackwell" and nccl.cpu == "grace"
+    chunk_bytes = min(nccl.peer_chunk_bytes * (2 if doubled else 1), nccl.buffer_bytes / SLOTS)
     channels, most_per_peer = _channels(comm, nccl)
     per_peer = min(most_per_peer, _power_of_two(remote["bytes"].max() / chunk_bytes))
     check_count(len(remote) * per_peer, f"the {label.kind}", "use fewer hosts or channels")
@@ -54,7 +55,7 @@ def direct(
     slowest = (remote["bytes"] * SLOTS / remote["depth"]).groupby([remote["lane"], remote["wave"]])
     waves, peers = remote["wave"].max() + 1, remote.groupby(["group", "src"]).size().max()
     chunks = per_peer * max(remote.groupby(end)["chunks"].sum().max() for end in ("out", "into"))
-    posting_us = peers * constants.POSTING_US["simple"]
+    posting_us = peers * constants.posting_us("simple", nccl)
     return Plan(
         label,
         comm,
@@ -104,7 +105,8 @@ def _power_of_two(least: float) -> int:
 
 def _channels(comm: Communicator, nccl: Nccl) -> tuple[int, int]:
     """All the channels, and a peer's: halved until every peer has some (`graph/paths.cc`)."""
-    channels = _power_of_two(comm.channels(nccl))
+    channels = min(comm.channels(nccl), nccl.max_send_channels)
+    channels = _power_of_two(max(channels, nccl.min_send_channels))
     if nccl.channels_per_peer:
         return channels, min(_power_of_two(nccl.channels_per_peer), channels)
     per_peer = _power_of_two(comm.fabric.host_gbps / constants.PEER_CHANNEL_GBPS)

@@ -17,8 +17,8 @@ from difffabric.traffic.nccl.plan import Plan
 from difffabric.traffic.nccl.tuner import choose
 from difffabric.traffic.patterns import Hosts
 
-_TUNED = ("all-reduce", "all-gather", "reduce-scatter", "broadcast", "reduce")
-KINDS = (*_TUNED, "all-to-all", "send-receive", "gather", "scatter")
+TUNED = ("all-reduce", "all-gather", "reduce-scatter", "broadcast", "reduce")
+KINDS = (*TUNED, "all-to-all", "send-receive", "gather", "scatter")
 
 _ALGORITHMS = {
     "ring": algorithms.ring,
@@ -67,7 +67,7 @@ def plan(
     else:
         comm = Communicator.of(rank_groups(hosts, fabric), fabric)
     label = Collective(kind, kind, comm.size, bytes)
-    if kind not in _TUNED:
+    if kind not in TUNED:
         sender, receiver, share = _sends(kind, comm, shares)
         return direct(label, comm, sender, receiver, bytes * share, nccl)
     choice = choose(kind, bytes, comm, nccl)

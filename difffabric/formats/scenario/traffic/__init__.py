@@ -12,8 +12,9 @@ from difffabric.formats.scenario.names import with_ids
 from difffabric.formats.scenario.nccl import read_nccl
 from difffabric.formats.scenario.tables import Section
 from difffabric.formats.scenario.traffic import collective_tables, job_tables, pattern_tables
-from difffabric.formats.scenario.traffic.source import Source
+from difffabric.formats.scenario.traffic.source import NcclSource, Source
 from difffabric.formats.scenario.values import spelling
+from difffabric.formats.workloads.nccl.variables import refuse_for_traffic, refuse_unused
 from difffabric.traffic import compose
 from difffabric.traffic.nccl import Nccl
 from difffabric.traffic.workload import Workload
@@ -50,7 +51,10 @@ def read_traffic(
 ) -> Workload:
     """All the `[[traffic]]` tables of a file: side by side, or `after_previous`."""
     sections, nccl = top.tables(key), nccl or read_nccl(top)
-    sources = [with_ids(section, fabric).parse_kind(KINDS, FILES) for section in sections]
+    sources = [
+        job_tables.without_unmodelled(with_ids(section, fabric)).parse_kind(KINDS, FILES)
+        for section in sections
+    ]
     names = _names(sections)
     chains: list[list[Workload]] = []
     messages = 0
@@ -71,7 +75,20 @@ def read_traffic(
     with top.at():
         if not chains:
             raise InputError(f"there is no traffic; add a [[{key}]] table")
-        return Workload.merge([Workload.sequence(chain, fabric) for chain in chains], fabric)
+        merged = Workload.merge([Workload.sequence(chain, fabric) for chain in chains], fabric)
+    if nccl:
+        with top.at("nccl"):
+            _refuse_variables(nccl, sources, merged, fabric)
+    return merged
+
+
+def _refuse_variables(nccl: Nccl, sources: list[Source], work: Workload, fabric: Fabric) -> None:
+    """A collective whose table says `nccl = false` has left them out already."""
+    if any(source.library(nccl) for source in sources):
+        refuse_for_traffic(nccl, work.traffic, fabric)
+    elif not any(isinstance(source, NcclSource) for source in sources):
+        striped = any(isinstance(s, pattern_tables.Send) or s.queue_pairs > 1 for s in sources)
+        refuse_unused(nccl, followed=["queue_pairs"] * striped)
 
 
 def _names(sections: Sequence[Section]) -> list[str]:

@@ -43,7 +43,7 @@ class Collective(NcclSource):
         if (library := self.library(nccl)) is None:
             return super().once(fabric, section, None)
         if algorithm := self.given().get("algorithm"):
-            library = library.replace(algorithms=(algorithm,))
+            library = library.forcing(algorithm)
         ranks = self.ranks(fabric)
         shares = self.rank_shares(len(ranks[0]))
         traffic = collective(self.kind, ranks, self.bytes, fabric, library, shares=shares)

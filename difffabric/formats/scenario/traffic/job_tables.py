@@ -1,5 +1,7 @@
 """Tables of a whole job: a model's shape, or a recorded workload."""
 
+import re
+from itertools import product
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -7,15 +9,46 @@ from pydantic import Field
 from difffabric.fabric.topology import Fabric
 from difffabric.formats.scenario.tables import Section
 from difffabric.formats.scenario.traffic.source import PLACEMENT_KEYS, Algorithm, NcclSource
-from difffabric.formats.scenario.values import Count, Hosts, Large, Number, Whole, Word, hosts_on
+from difffabric.formats.scenario.values import (
+    Count,
+    Hosts,
+    Large,
+    Number,
+    Whole,
+    Word,
+    hosts_on,
+    spelling,
+)
 from difffabric.formats.workloads.aicb import read_workload
 from difffabric.formats.workloads.chakra import read_trace
 from difffabric.traffic.exchanges import Order
 from difffabric.traffic.nccl import Nccl
 from difffabric.traffic.training import TrainingJob
 from difffabric.traffic.workload import Workload
+from difffabric.unmodelled import not_modelled
 
 _MEGATRON_DEFAULTS = {"gradient_bytes": 4, "sequence_parallel": False}
+# Keys of real jobs that look like one of ours, and are another thing.
+_UNMODELLED = (  # with the value that turns each off
+    (r"context_parallel.*|cp(_size)?|ulysses.*|ring_attention.*", "context parallelism", "1"),
+    (r"sequence_parallel_(size|degree)", "context parallelism", "1"),
+    (r".*virtual_(pipeline|stages).*|vpp(_size)?|.*interleav.*", "an interleaved pipeline", "1"),
+    (r"expert_tensor_parallel.*|etp(_size)?", "a tensor-parallel degree for experts alone", ""),
+    (r".*recompute.*|.*checkpoint.*", "recomputation", "0"),
+    (r".*shared_expert.*", "a shared expert", "0"),
+)
+
+
+def without_unmodelled(section: Section) -> Section:
+    """A training job's table less such keys. They are refused, unless they are off."""
+    is_job = spelling(section.values.get("kind")) == "training"
+    for (key, value), (pattern, what, off) in product(section.values.items(), _UNMODELLED):
+        if is_job and re.fullmatch(pattern, key):
+            if str(value).lower() not in (off, "false", "none"):
+                with section.at(key):
+                    not_modelled(key, f"{what} is not modelled")
+            section = section.without(key)
+    return section
 
 
 class Job(NcclSource):
@@ -74,8 +107,11 @@ class Aicb(Job):
 class Chakra(Job):
     has_plain_form = False
     file: str = Field(alias="chakra")
+    tflops: Number | None = None
+    dimensions: list[Count] | None = None
 
     def once(self, fabric: Fabric, section: Section, nccl: Nccl | None) -> Workload:
         hosts = None if self.hosts is None else hosts_on(fabric, self.hosts)
-        workload = read_trace(section.file(self.file), fabric, hosts, self.library(nccl))
+        own = self.options("file", "rounds")
+        workload = read_trace(section.file(self.file), fabric, hosts, self.library(nccl), **own)
         return workload if self.phase_us is None else workload.shortened(fabric, self.phase_us)

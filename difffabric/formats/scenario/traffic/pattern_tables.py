@@ -26,13 +26,15 @@ from difffabric.formats.scenario.values import (
 from difffabric.formats.workloads.messages import read_messages, read_sizes
 from difffabric.traffic import arrivals, patterns
 from difffabric.traffic.graph import OWN_QUEUE_PAIR, Traffic
+from difffabric.traffic.nccl import Nccl
+from difffabric.traffic.workload import Workload
 
 
 class MessagesFile(Source):
     file: str = Field(alias="messages")
 
     def messages(self, fabric: Fabric, section: Section) -> Traffic:
-        return read_messages(section.file(self.file))
+        return read_messages(section.file(self.file), fabric)
 
 
 class FlowFile(Source):
@@ -51,6 +53,12 @@ class Send(Source):
     def messages(self, fabric: Fabric, section: Section) -> Traffic:
         _check_pairs(self.src, self.dst)
         return Traffic.of(self.src, self.dst, self.bytes, window_bytes=self.window_bytes)
+
+    def once(self, fabric: Fabric, section: Section, nccl: Nccl | None) -> Workload:
+        """NCCL's number of queue pairs holds for every connection."""
+        queue_pairs = self.given().get("queue_pairs", (nccl or Nccl()).queue_pairs)
+        own = self.model_copy(update={"queue_pairs": queue_pairs})
+        return Source.once(own, fabric, section, nccl)
 
 
 class FixedRate(Source):

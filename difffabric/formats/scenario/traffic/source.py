@@ -34,6 +34,10 @@ class Source(Table):
     def options(self, *but: str) -> dict[str, Any]:
         return self.given(*Source.model_fields, "hosts", *but)
 
+    def library(self, nccl: Nccl | None) -> Nccl | None:
+        """The options that NCCL sends this traffic with, or None if it does not."""
+        return None
+
     def messages(self, fabric: Fabric, section: Section) -> Traffic:
         raise NotImplementedError
 
@@ -59,7 +63,6 @@ class NcclSource(Source):
         return super().options("as_nccl", *but)
 
     def library(self, nccl: Nccl | None) -> Nccl | None:
-        """None for the plain form."""
         if self.as_nccl is False and not self.has_plain_form:
             raise InputError("this traffic is only modelled as NCCL sends it; remove `nccl`")
         if self.as_nccl is False or (self.has_plain_form and not (self.as_nccl or nccl)):

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from difffabric.errors import InputError, at, warn
+from difffabric.errors import InputError, at
 from difffabric.files import PathLike
 from difffabric.formats.workloads.nccl import printed
 from difffabric.traffic.graph import Collective
 from difffabric.traffic.nccl import KINDS
+from difffabric.unmodelled import not_modelled
 
 # Longer names first, since `reduce` and `gather` are parts of others.
 _PROGRAMS = {kind.replace("-", ""): kind for kind in sorted(KINDS, key=len, reverse=True)}
@@ -37,36 +38,40 @@ def is_output(text: str) -> bool:
 
 
 def read_measurements(path: PathLike) -> list[Measurement]:
-    """Every size above 0 of every test. One that died or is unknown is skipped, with a warning."""
-    measurements, skipped = [], []
-    for test in printed.read_tests(path):
-        try:
-            with at(path, test.line):
-                measurements += _measurements(test, Path(path).name)
-        except InputError as fault:
-            skipped.append(fault)
-            continue
-        if lines := test.broken_lines:
-            more = f", as are {len(lines) - 1} more" if lines[1:] else ""
-            warn(f"{path}, line {lines[0]}: the row is cut short or garbled, and is skipped{more}")
+    """Every size above 0 of every test. A test that died has those that it finished."""
+    tests, measurements = printed.read_tests(path), []
+    for test in tests:
+        with at(path, test.line):
+            if test.cpu_time:
+                not_modelled("cputime", f"{_name(test)} gives CPU times", "run it without -C 1")
+                continue
+            measurements += _measurements(test, Path(path).name) if test.rows else []
+        if lost := [line for line in test.broken_lines if line < test.last_row_line]:
+            with at(path, lost[0]):
+                not_modelled("garbled-rows", "the row is cut short or garbled", "mend it")
     if not measurements:
-        with at(path):
-            rows = "no rows of `size count type ... time algbw busbw` from nccl-tests"
-            raise skipped[0] if skipped else InputError(rows)
-    for each in skipped:
-        warn(f"{each}. This test is skipped")
+        with at(path, tests[0].line if tests else None):
+            raise InputError(_why_empty(tests))
     return measurements
 
 
+def _name(test: printed.Test) -> str:
+    return f"{test.program}_perf" if test.program else "the test"
+
+
+def _why_empty(tests: list[printed.Test]) -> str:
+    if not tests:
+        return "no rows of `size count type ... time algbw busbw` from nccl-tests"
+    if tests[0].rows or tests[0].cpu_time:
+        return "no test is left but those that are ignored"
+    if lines := tests[0].broken_lines:
+        return f"{_name(tests[0])} died, or was cut short, at line {lines[0]}"
+    return f"{_name(tests[0])} has no rows, so it died before its first size"
+
+
 def _measurements(test: printed.Test, file_name: str) -> list[Measurement]:
-    name = f"{test.program}_perf" if test.program else "the test"
+    name = _name(test)
     ranks = {rank: (group, machine) for rank, group, machine in sorted(test.ranks)}
-    if test.cpu_time:
-        raise InputError(f"{name} gives CPU times; run it without -C 1")
-    if test.broken_lines and not test.rows:
-        raise InputError(f"{name} died, or was cut short, at line {test.broken_lines[0]}")
-    if not test.rows:
-        raise InputError(f"{name} has no rows, so it died before its first size")
     if len(ranks) < len(test.ranks) or list(ranks) == [0]:
         raise InputError(f"{name} ran each rank apart; build nccl-tests with MPI=1")
     if list(ranks) != list(range(max(len(ranks), 2))):
@@ -76,7 +81,8 @@ def _measurements(test: printed.Test, file_name: str) -> list[Measurement]:
         size = len(places) // len({group for group, _ in places})
         kind = _inferred(test.rows, size, test.mentioned or file_name)
     elif (kind := _PROGRAMS.get(test.program.lower().replace("_", ""), "")) == "":
-        raise InputError(f"{name} is not modelled; {', '.join(KINDS)} are")
+        not_modelled(name, f"{name} is not modelled, but only {', '.join(KINDS)}")
+        return []
     return [
         Measurement(kind, places, row.bytes, row.time_us, test.gpu, test.variables)
         for row in test.rows

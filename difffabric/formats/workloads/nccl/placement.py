@@ -3,30 +3,37 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
-from difffabric.errors import InputError, at, warn
+from difffabric.errors import InputError, at
 from difffabric.fabric.topology import Fabric
 from difffabric.files import PathLike
 from difffabric.formats.workloads.nccl.measurements import Measurement, read_measurements
+from difffabric.formats.workloads.nccl.variables import Options, options_of, refuse_unmodelled
 from difffabric.traffic.collectives import COLLECTIVES
 from difffabric.traffic.compose import sequence
 from difffabric.traffic.graph import Traffic
 from difffabric.traffic.nccl import Nccl, collective
+from difffabric.traffic.nccl.communicator import Communicator
 from difffabric.traffic.servers import Servers
+from difffabric.unmodelled import not_modelled
+
+Ranks = tuple[tuple[int, str], ...]
 
 _GENERATIONS = {"ampere": r"\bA[18]00\b", "hopper": r"\bG?H\d+\b", "blackwell": r"\bG?B\d00\b"}
 
 
-def hosts_of(ranks: tuple[tuple[int, str], ...], fabric: Fabric) -> np.ndarray:
+def hosts_of(ranks: Ranks, fabric: Fabric) -> np.ndarray:
     """By group, each rank's host: the machines, in order, are the fabric's first servers."""
     per_machine = Counter(machine for _, machine in ranks)
     server = Servers.of(fabric).server[fabric.hosts]
     servers = [fabric.hosts[server == each] for each in dict.fromkeys(server.tolist())]
     if len(servers) == len(fabric.hosts) >= len(ranks):
         if len(per_machine) < len(ranks):
-            warn("the test had several GPUs in a machine, but the fabric has no NVLink between any")
+            cause = "the test had several GPUs in a machine, but no NVLink joins the fabric's hosts"
+            not_modelled("NVLink", cause, 'describe the servers, as a "gpu-cluster" does')
         hosts = fabric.hosts[: len(ranks)]
     elif len(servers) >= len(per_machine) and min(map(len, servers)) >= max(per_machine.values()):
         gpus = dict(zip(per_machine, map(iter, servers), strict=False))
@@ -42,22 +49,40 @@ def hosts_of(ranks: tuple[tuple[int, str], ...], fabric: Fabric) -> np.ndarray:
     return np.array([hosts[groups == group] for group in np.unique(groups)])
 
 
+def placed(
+    kind: str, ranks: Ranks, variables: tuple[tuple[str, str], ...], fabric: Fabric
+) -> tuple[np.ndarray, Options]:
+    """A test's hosts, and the options that its variables set."""
+    hosts, options = hosts_of(ranks, fabric), options_of(dict(variables))
+    refuse_unmodelled(dict(variables), [kind], Communicator.of(hosts, fabric))
+    # The test ran, so where its NCCL_ALGO allows it nothing, its NCCL was one that takes a ring.
+    return hosts, options | ({"falls_back_to_ring": True} if "algorithms" in options else {})
+
+
 def with_gpu_of(measurements: Sequence[Measurement], nccl: Nccl) -> Nccl:
-    """With the generation of GPU that the log names, unless one is set."""
-    named = (name for name, model in _GENERATIONS.items() if re.search(model, measurements[0].gpu))
-    return nccl.replace(gpu=nccl.gpu or next(named, None))
+    """With the generation of GPU that the log names, unless one is set, and Grace beside it."""
+    gpu = measurements[0].gpu
+    named = next((name for name, model in _GENERATIONS.items() if re.search(model, gpu)), None)
+    cpu = "grace" if not nccl.gpu and re.search(r"\bG[BH]\d00\b", gpu) else nccl.cpu
+    return nccl.replace(gpu=nccl.gpu or named, cpu=cpu)
 
 
 def read_nccl_traffic(path: PathLike, fabric: Fabric, nccl: Nccl | None = None) -> Traffic:
-    """Each measured size once, one after another. Without `nccl`, in plain form if it has one."""
+    """Each measured size once, one after another. Without `nccl`, in plain form if it has one.
+
+    The variables that the log shows count, but for those that `nccl` sets.
+    """
     measurements = read_measurements(path)
-    options = with_gpu_of(measurements, nccl or Nccl())
+    given = with_gpu_of(measurements, nccl or Nccl())
+    own, place = dict(given.variables), cache(lambda *test: placed(*test, fabric))
 
     def played(each: Measurement) -> Traffic:
-        hosts = hosts_of(each.ranks, fabric)
-        if nccl is None and each.kind in COLLECTIVES:
+        is_plain = nccl is None and each.kind in COLLECTIVES
+        logged = tuple((k, v) for k, v in each.variables.items() if own.get(k, v) == v)
+        hosts, options = place(each.kind, each.ranks, () if is_plain else logged)
+        if is_plain:
             return COLLECTIVES[each.kind](hosts, each.bytes, fabric=fabric)
-        return collective(each.kind, hosts, each.bytes, fabric, options)
+        return collective(each.kind, hosts, each.bytes, fabric, Nccl(**options | given.changes()))
 
     with at(path):
         return sequence([played(each) for each in measurements])

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from difffabric.errors import InputError, at
+from difffabric.fabric.topology import MAX_NODES
 from difffabric.files import PathLike, read_json, read_text
 from difffabric.formats.text.rows import split
 from difffabric.units import number
@@ -19,7 +20,9 @@ JSON = re.compile(r'\s*\{.*"nccl_version"', re.S)
 PROGRAM = re.compile(r"\b([a-z_]+)_perf(?:_mpi)?\b", re.I)
 _OPENING = re.compile(r"test\s+starting|nThread\s+\d|Using\s+devices", re.I)
 _LOG = re.compile(r"[\w.-]++:\d+:\d+ \[\d+\] (?:\S+ )?NCCL [A-Z]+\b.*|NCCL version \d.*")
-_VARIABLE = re.compile(r"\b(NCCL_\w+)(?:=| set by environment to )\"?([\w^,]+)")
+_VALUE = r"""[\w^=/](?:[\w^,:=/.-]|;(?=\w+:))*"""
+_ASSIGNED = re.compile(rf"""\b(NCCL_\w+)=["']?({_VALUE})""")
+_LOGGED = re.compile(rf"\b(NCCL_\w+) set (?:by environment )?to ({_VALUE})")
 _TAG = re.compile(r"\[\d+(?:,\d+)?\](?:<std\w+>:)?|(?<!\S)\d+:(?!\S)")  # mpirun's and srun's
 _FIGURE = re.compile(r"(?i)[-+]?\d[\d.,]*(e[-+]?\d+)?|N/A")
 _BANDWIDTH_STEP = 0.01  # GB/s, as printed
@@ -49,6 +52,7 @@ class Test:
     ranks: list[tuple[int, int, str]] = field(default_factory=list)  # rank, group and machine
     rows: list[Row] = field(default_factory=list)
     broken_lines: list[int] = field(default_factory=list)
+    last_row_line: int = 0
     cpu_time: bool = False
 
 
@@ -57,14 +61,14 @@ def read_tests(path: PathLike) -> list[Test]:
     text = read_text(path)
     if JSON.match(text):
         return [_from_json(path)]
-    tests = [Test(1, variables=dict(_VARIABLE.findall(text)))]
+    tests = [Test(1)]
     for line, content in _lines(text):
         test, opening, rank = tests[-1], _OPENING.search(content), RANK.search(content)
         program = None if "concluded" in content else PROGRAM.search(content)
         has_rows = test.rows or test.broken_lines
         has_begun = test.ranks or (program and test.program)
         if (opening and has_begun) or (has_rows and (opening or program or rank)):
-            tests.append(test := Test(line, variables=test.variables))
+            tests.append(test := Test(line))
         if rank:
             test.ranks.append((int(rank[1]), int(rank[2] or 0), rank[3]))
             test.gpu = rank[4]
@@ -75,7 +79,27 @@ def read_tests(path: PathLike) -> list[Test]:
         elif found := ROW.search(content):
             _add_row(test, line, _fields(content[: found.start()], content[found.start() :]))
         test.cpu_time |= "cputime" in content
-    return [test for test in tests if test.program or test.ranks or test.rows or test.broken_lines]
+    tests = [test for test in tests if test.program or test.ranks or test.rows or test.broken_lines]
+    _add_variables(tests, text)
+    return tests
+
+
+def _add_variables(tests: list[Test], text: str) -> None:
+    """A line is of the test that is under way or next. What a shell sets holds for later ones."""
+    lines, exported, first = text.split("\n"), {}, 0
+    for test in tests:
+        last, own = max([test.line, test.last_row_line, *test.broken_lines]), {}
+        for content in (each for each in lines[first:last] if "NCCL" in each):
+            if "NCCL INFO Using network Socket" in content:
+                own["NCCL_NET"] = "Socket"
+            elif _LOG.search(content):  # its advice names variables that are not set
+                own |= {name: value.rstrip(".") for name, value in _LOGGED.findall(content)}
+            elif unset := re.search(r"\bunset (.*)", content):
+                exported = {k: v for k, v in exported.items() if k not in unset[1].split()}
+            elif not re.search(r"#\s*export\b", content):
+                is_command = PROGRAM.search(content) or re.search(r"\b(mpirun|srun)\b", content)
+                (own if is_command else exported).update(_ASSIGNED.findall(content))
+        test.variables, first = exported | own, last
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
@@ -111,6 +135,7 @@ def _add_row(test: Test, line: int, fields: list[str]) -> None:
     try:
         if number(fields[0], whole=True):
             test.rows.append(_row(fields))
+            test.last_row_line = line
     except InputError:
         test.broken_lines.append(line)
 
@@ -146,17 +171,29 @@ def _time_us(size: float, printed: str, algbw: float) -> float | None:
     return size / algbw / 1e3 if algbw * rounding > _BANDWIDTH_STEP / 2 else time_us
 
 
+def _ranks(devices: list[dict[str, Any]], per_process: int) -> list[tuple[int, int, str]]:
+    """The report lists only the first GPU of each process."""
+    if not 0 < per_process * len(devices) <= MAX_NODES:
+        raise ValueError(f"{len(devices):,} processes of {per_process:,} GPUs")
+    listed = [(int(d["rank"]), int(d.get("group", 0)), str(d["hostname"])) for d in devices]
+    if any(rank % per_process for rank, _, _ in listed):  # all of them, after all
+        return listed
+    return [(first + i, group, host) for first, group, host in listed for i in range(per_process)]
+
+
 def _from_json(path: PathLike) -> Test:
     document = read_json(path)
     try:
-        devices = document["config"]["devices"]
+        config = document["config"]
+        devices = config["devices"]
         program = PROGRAM.search(" ".join(document.get("args", [])[:1]))
+        assigned = (each.partition("=") for each in document.get("env", []))
         test = Test(
             line=1,
             program=program[1] if program else None,
             gpu=str(devices[0].get("device_info", "")),
-            variables=dict(_VARIABLE.findall("\n".join(document.get("env", [])))),
-            ranks=[(int(d["rank"]), int(d.get("group", 0)), str(d["hostname"])) for d in devices],
+            variables={name: value for name, _, value in assigned if name.startswith("NCCL_")},
+            ranks=_ranks(devices, int(config.get("nthreads", 1)) * int(config.get("ngpus", 1))),
         )
         for result in document.get("results", []):
             halves = [result.get(half) or {} for half in ("out_of_place", "in_place")]
