@@ -1,6 +1,7 @@
 """Names of devices and ports: matched as people spell them, and made up where there are none."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -77,7 +78,8 @@ def one_spelling(names: Iterable[str]) -> dict[str, str]:
 
 def _device_keys(name: str) -> list[str]:
     """The name in small letters, and then with ever less of its domain."""
-    key = re.sub(r"\(\w{11}\)$|\.$", "", name.strip().casefold())  # CDP adds a serial number
+    key = unicodedata.normalize("NFKC", name).strip().casefold()
+    key = re.sub(r"\(\w{11}\)$|\.$", "", key)  # CDP adds a serial number
     if not re.fullmatch(r"[^/]{1,250}\.[a-z][a-z0-9-]+", key):  # `10.0.0.1` and `gpu.1` have none
         return [key]
     return [key.rsplit(".", cuts)[0] for cuts in range(key.count(".") + 1)]

@@ -21,7 +21,7 @@ _BY_GROUP = rf"(?i)({'|'.join(THRESHOLDS)})\.(?!\d+$)(.+)"  # as in `kmin_kb.tie
 _OUTCOMES = (
     r"completion|queue delay|peak|paused|cost|job|slowdown|other traffic|loss|score|rank|version"
     r"|^(start|step|runs|gradients|seconds)$|id|index|no|row|unnamed|date|notes?|comments?|ticket"
-    r"|finished|safe|on front|within limits"
+    r"|fairness|finished|safe|on front|within limits"
 )
 _BEARING = "preset|base|mode|algorithm|cc|ecn|pfc|enabled?|units?"
 
@@ -37,7 +37,7 @@ def read_settings(path: PathLike, scenario: Scenario) -> dict[str, Setting]:
         further=_BY_GROUP,
         bears=_bears,
     )
-    knobs = [name for name in table if name not in ("setting", "law", "seed")]
+    knobs = [name for name in table.columns if name not in ("setting", "law", "seed")]
     if not ((knobs or "law" in table) and len(table)):
         with at(path):
             raise InputError("the table needs a column for a knob, and a row for a setting")

@@ -37,6 +37,7 @@ MORE_ROWS = {
     "unused": "leaf1,Ethernet9/1,-,-,-\nleaf1,Ethernet10/1,,,\nleaf1,Ethernet11/1,Spare,,400G",
     "own word": "leaf1,Ethernet12/1,frei,frei,400G\nleaf1,Ethernet13/1,0,0,400G",
     "commented": '#leaf1,Ethernet5/1,gpu3,ens1f0,400G\n// a, "b\n"#leaf1",Et6/1,gpu4,ens1f0,400G',
+    "port channel": "leaf1,Port-Channel1,spine1,Po1,400G",
     "rule": "-----,-----,-----,-----,-----",
     "onboard": "sw9,1,gpu1,eno1,1G\nsw9,2,ups,1,1G\nsw9,48,spine1,Ethernet64/1,10G",
     "switches' own": "leaf1,Management1,x,Gi1/0/1,1G\nleaf2,eth0,x,Gi1/0/2,1G",

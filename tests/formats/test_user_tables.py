@@ -174,6 +174,15 @@ def test_totals_and_placeholders_are_no_workers(saved, row, name):
         read_step_times(saved(row.format(name)))
 
 
+def test_a_word_below_numbered_workers_is_no_worker(saved):
+    with pytest.raises(InputError, match=r"line 4: .*row of totals"):
+        read_step_times(saved("worker,step_ms\n0,20\n1,22\nDurchschnitt,21\n"))
+
+
+def test_a_name_is_one_worker_however_its_accents_are_encoded(saved):
+    assert read_step_times(saved("worker,step_ms\nzo\u00e9,1\nzoe\u0301,2\n")).shape == (1, 2)
+
+
 def shuffled(random, *lines):
     header, *rows = (line.split(",") for line in lines)
     random.shuffle(rows)

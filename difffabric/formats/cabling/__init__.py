@@ -66,7 +66,10 @@ def _fabric(
     if len(names) > MAX_NODES:
         raise InputError(f"{len(names):,} hosts and switches is over the limit of {MAX_NODES:,}")
     # In the order of the nodes, so that the order of the rows changes no route.
-    upwards = [(*sorted(each.ends, key=node_of.__getitem__), each) for each in cables]
+    upwards: list[tuple[End, End, Cable]] = []
+    for cable in cables:
+        a, b = sorted(cable.ends, key=node_of.__getitem__)
+        upwards.append((a, b, cable))
     upwards.sort(key=lambda each: (node_of[each[0]], node_of[each[1]], natural_order(each[0].port)))
     for a, b, cable in upwards:
         late_us = delay_us if np.isnan(cable.delay_us) else cable.delay_us

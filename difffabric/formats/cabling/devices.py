@@ -150,7 +150,7 @@ def _kind(device: str, ports: list[str]) -> Kind | None:
 
 
 def _words(name: str) -> list[str]:
-    return re.findall("[a-z]+", name.lower().partition(".")[0])
+    return re.findall(r"[^\W\d_]+", name.lower().partition(".")[0])
 
 
 def _says(name: str, words: str) -> bool:

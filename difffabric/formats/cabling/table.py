@@ -1,6 +1,7 @@
 """The rows of a cabling table as cables, each once and in one spelling."""
 
 import re
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -71,7 +72,11 @@ _ALIASES = (
 _BEARING = (
     r"speed|bandwidth|[kmg]bps|delay|latency|rtt|distance|km|count|qty|quantity|links|cables|loss"
 )
-_UNUSED = rf"{PLACEHOLDER}|(?i:unused|spare|free|empty|open|reserved|n/?c|(not |un|dis)connected)"
+_UNUSED = (
+    rf"{PLACEHOLDER}|(?i:[<(\[]?(spare|free|empty|open|vacant|available|reserved|future|n/?c"
+    r"|(not |un|dis)(used|connected|assigned|patched)|no (link|cable|peer|neighbou?r))[>)\]]?)"
+)
+_BUNDLE = re.compile(r"(po|ae|bond|lag|bundleether|ethtrunk)\d+")  # as `port_key` spells them
 _UP = rf"{NOTHING}|(?i:up|connected|active|installed|enabled?|in.?use|ok|verified|true|yes|1)"
 _DOWN = r"(?i).*down.*|.*disabled?|not.?connect(ed)?|disconnected|failed|offline|false|no|0"
 
@@ -104,7 +109,8 @@ def read_cables(path: PathLike, delay_us: float) -> tuple[list[Cable], dict[str,
     with at(path):
         table = _in_use(_spelt_alike(_plugged(table)))
         roles = _given_roles(table)
-        return _each_once(path, without_management(_rows(table, delay_us), roles)), roles
+        rows = without_management(_without_bundles(_rows(table, delay_us)), roles)
+        return _each_once(path, rows), roles
 
 
 def _bears(extra: Extra) -> bool:
@@ -176,6 +182,16 @@ def _rows(table: pd.DataFrame, delay_us: float) -> list[Cable]:
     late_us = np.where(np.isnan(given_us), delay_us + fibre_us, given_us)
     ends = zip(*_ends(table), strict=True)
     return list(map(Cable, ends, gbps.tolist(), late_us.tolist(), table.index))
+
+
+def _without_bundles(rows: list[Cable]) -> list[Cable]:
+    """A port channel or a bond is no further cable where its members are listed."""
+    ports = {end.port for row in rows for end in row.ends}
+    bundles = {port for port in ports if _BUNDLE.fullmatch(port_key(port))}
+    pairs = [frozenset(end.device for end in row.ends) for row in rows]
+    is_member = [not any(end.port in bundles for end in row.ends) for row in rows]
+    cabled = set(compress(pairs, is_member))
+    return [row for n, row in enumerate(rows) if is_member[n] or pairs[n] not in cabled]
 
 
 def _given_roles(table: pd.DataFrame) -> dict[str, Kind | None]:

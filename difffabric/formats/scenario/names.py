@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import replace
-from functools import cached_property
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from difffabric.fabric.topology import Fabric, Kind
 from difffabric.formats.scenario.tables import Section, Table
 from difffabric.formats.scenario.values import spelling
 
+_Nic = tuple[str | None, str]  # its server, and its port
 _NODE_KEYS = ("hosts", "senders", "receiver", "src", "dst", "workers", "servers", "groups", "links")
 
 
@@ -23,35 +24,30 @@ class _Names(Table):
     switches: list[str] = []  # noqa: RUF012
 
 
-class Nodes:
-    """A fabric's nodes by name: `leaf1`, `gpu07/mlx5_1`, or `gpu07` for all of a server's hosts."""
+def nodes_named(name: str, fabric: Fabric) -> list[int]:
+    """By `leaf1` or `gpu07/mlx5_1`; `gpu07` stands for all of a server's hosts."""
+    devices, nodes, nics = _index(fabric)
+    if whole := devices.find(name):
+        return nodes[whole]
+    server, nic = re.findall(r"([^/:]*).?(.*)", name, re.S)[0]
+    if (node := nics.get((devices.find(server), port_key(nic)))) is None:
+        raise unknown("host or switch", name, nodes)
+    return [node]
 
-    def __init__(self, fabric: Fabric) -> None:
-        self._fabric = fabric
 
-    def named(self, name: str) -> list[int]:
-        devices, nodes, nics = self._index
-        if whole := devices.find(name):
-            return nodes[whole]
-        server, nic = re.findall(r"([^/:]*).?(.*)", name, re.S)[0]
-        if (node := nics.get((devices.find(server), port_key(nic)))) is None:
-            raise unknown("host or switch", name, nodes)
-        return [node]
-
-    @cached_property
-    def _index(self) -> tuple[Devices, dict[str, list[int]], dict[tuple[str | None, str], int]]:
-        fabric, nodes = self._fabric, defaultdict(list)
-        nics: dict[tuple[str | None, str], int] = {}
-        for node, name in enumerate(fabric.node_names):
-            for each in dict.fromkeys((fabric.device_names[node], name)):
-                nodes[each].append(node)
-        for host in fabric.hosts.tolist():
-            if nic := fabric.node_names[host].partition("/")[2]:
-                nics[fabric.device_names[host], port_key(nic)] = host
-        for node, nic in zip(fabric.port_node.tolist(), fabric.interfaces, strict=False):
-            if nic and fabric.kind[node] == Kind.HOST:
-                nics[fabric.device_names[node], port_key(nic)] = node
-        return Devices(nodes), nodes, nics
+@lru_cache(maxsize=1)
+def _index(fabric: Fabric) -> tuple[Devices, dict[str, list[int]], dict[_Nic, int]]:
+    nodes = defaultdict(list)
+    nics: dict[_Nic, int] = {}
+    for node, (device, name) in enumerate(zip(fabric.device_names, fabric.node_names, strict=True)):
+        for each in dict.fromkeys((device, name)):
+            nodes[each].append(node)
+        if nic := name.partition("/")[2]:
+            nics[device, port_key(nic)] = node
+    for node, nic in zip(fabric.port_node.tolist(), fabric.interfaces, strict=False):
+        if nic and fabric.kind[node] == Kind.HOST:
+            nics[fabric.device_names[node], port_key(nic)] = node
+    return Devices(nodes), nodes, nics
 
 
 def with_names(section: Section, fabric: Fabric) -> Fabric:
@@ -86,11 +82,11 @@ def with_names(section: Section, fabric: Fabric) -> Fabric:
 
 def with_ids(section: Section, fabric: Fabric) -> Section:
     """The table with each name replaced by its node's id; a server's, by those of its hosts."""
-    values, nodes = dict(section.values), Nodes(fabric)
+    values = dict(section.values)
     for key in (key for key in _NODE_KEYS if key in values):
         with section.at(key):
             is_name = isinstance(values[key], str)
-            ids = values[key] = _ids(values[key], nodes)
+            ids = values[key] = _ids(values[key], fabric)
             if key == "receiver" and isinstance(ids, list):
                 if len(ids) != 1:
                     example = f': name one, as "{fabric.node_names[ids[0]]}"' if is_name else ""
@@ -99,9 +95,9 @@ def with_ids(section: Section, fabric: Fabric) -> Section:
     return replace(section, values=values)
 
 
-def _ids(value: Any, nodes: Nodes) -> Any:
+def _ids(value: Any, fabric: Fabric) -> Any:
     if isinstance(value, list):
-        found = [(each, _ids(each, nodes)) for each in value]
+        found = [(each, _ids(each, fabric)) for each in value]
         return [
             item
             for each, ids in found
@@ -111,4 +107,4 @@ def _ids(value: Any, nodes: Nodes) -> Any:
         return value
     if not re.search(r"[^\W\d]", re.sub("(?i)every", "", value)):
         return value
-    return [node for name in value.split(",") for node in nodes.named(name.strip())]
+    return [node for name in value.split(",") for node in nodes_named(name.strip(), fabric)]

@@ -148,8 +148,12 @@ def read_step_times(path: Path) -> np.ndarray:
             raise InputError("it needs rows, and one column of times: step_ms, step_us or step_s")
         step_ms = quantities(table, "time", lambda text, unit: time_us(text, unit) / 1000)
         if (bad := (step_ms <= 0) | table["worker"].str.fullmatch(PLACEHOLDER)).any():
-            with at(path, int(bad.idxmax())):
+            with at(path, table.index[int(bad.argmax())]):
                 raise InputError("a step needs a worker, and a time above 0")
+        is_word = ~table["worker"].str.contains(r"\d")
+        if is_word.sum() == 1 and is_word.iloc[-1] and (table["worker"] == "0").any():
+            with at(path, table.index[-1]):
+                raise InputError("this looks like a row of totals; remove it, or number its worker")
         worker = _places(table["worker"])
         if "host" in table:  # each host may count its ranks from 0
             pairs = worker * len(table) + _places(table["host"])

@@ -18,7 +18,7 @@ from difffabric.unmodelled import is_ignored, not_modelled
 
 # What people write in a cell that has nothing to hold, and in one whose value they do not know.
 NOTHING = r"(?i:[-–—]*|n/?a|n\.a\.|none|null|nil|nan|\(blank\))"
-PLACEHOLDER = rf"{NOTHING}|{SHEET_ERROR}|(?i:[<(\[]?(\?+|tb[acd]|todo|unknown|x{{3,}})[>)\]]?)"
+PLACEHOLDER = rf"{SHEET_ERROR}|[<(\[]?({NOTHING}|(?i:\?+|tb[acd]|todo|unknown|x{{3,}}))[>)\]]?"
 
 _HEADER_LINES = 200  # how far down the header may lie
 _UNIT = (
@@ -27,10 +27,10 @@ _UNIT = (
 )
 _STEM_AND_UNIT = re.compile(rf"(?i)(?:(.*?[a-z])[\W_]*?(?:[\W_]|[\W_]in ))?({_UNIT})\W*")
 _WHOLE_UNITS = ("b", "bytes", "mbps", "mb/s", "kbps")  # in which `400.000` is not 400
-_TOTALS = r"(.* )?(sub)?totals?|sum|summe|gesamt(ergebnis)?|average|avg|mittelwert|moyenne|promedio"
+_TOTALS = r"(.* )?((sub)?totals?|average|avg)|sum|summe|gesamt(ergebnis)?|mittelwert|moyenne"
 _STATISTICS = (
-    r"mean|median|min(imum)?|max(imum)?|std\.?( ?dev)?|count|overall|all|summary|[pP](50|9[059]+)"
-    r"|\d+%|(total|sum|average|avg|mean)[ :(].*"
+    r"mean|median|min(imum)?|max(imum)?|std\.?( ?dev)?|count|overall|all( .*)?|summary"
+    r"|p(50|9[059]+)|\d+%|(total|sum|average|avg|mean)[ :(].*"
 )
 # Numbers that show which of point and comma is the decimal mark, and which the thousands mark.
 _SHOWS_DECIMAL = (
@@ -89,7 +89,7 @@ def read_table(
             for each in columns
         ]
         if not any(each.name for each in columns):
-            wanted = ", ".join(required or optional)
+            wanted = ", ".join(required) or f"such as {', '.join(optional[:5])}"
             raise InputError(f"no header: the first row must name the columns ({wanted})")
         if most_rows and text.count("\n") - text.count("\n\n") - line > most_rows:
             raise InputError(f"the table is over the limit of {most_rows:,} rows; split it")
@@ -98,7 +98,7 @@ def read_table(
     cells = _cells(path, text, line, delimiter, columns, required)
     table = cells[list(read)].set_axis([each.name for each in read.values()], axis=1)
     with at(path, line):
-        for place in (place for place in cells if place not in read):
+        for place in (place for place in range(len(columns)) if place not in read):
             filled = cells[place][~cells[place].str.fullmatch(NOTHING)]
             extra = Extra(columns[place].heading, filled, table)
             if len(filled) and (place or extra.heading):  # pandas gives its index no heading
@@ -263,7 +263,7 @@ def _cells(
     required: Sequence[str],
 ) -> pd.DataFrame:
     """By line and place, less blank rows, comments, rules and repeats of the header."""
-    body = "".join(text.split("\n", line)[line:])
+    body = unicodedata.normalize("NFC", "".join(text.split("\n", line)[line:]))
     if "#" in body or "//" in body:
         # Ids and names may be `#1`, `#2`, but then all of them are.
         is_numbered = columns[0].name not in required and not re.search(r'(?m)^"?[^#"\n]', body)

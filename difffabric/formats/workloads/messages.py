@@ -9,7 +9,7 @@ import pandas as pd
 from difffabric.errors import InputError, at
 from difffabric.fabric.topology import MAX_NODES, Fabric
 from difffabric.files import PathLike
-from difffabric.formats.scenario.names import Nodes
+from difffabric.formats.scenario.names import nodes_named
 from difffabric.formats.text.csv_table import (
     NOTHING,
     PLACEHOLDER,
@@ -78,7 +78,7 @@ def read_messages(path: PathLike, fabric: Fabric | None = None) -> Traffic:
     if table.empty:
         with at(path):
             raise InputError("the table has a header, but no messages")
-    ids, nodes = _ids(table), Nodes(fabric) if fabric else None
+    ids = _ids(table)
     row_of = {name: row for row, name in enumerate(ids or ())}
 
     def waited(name: str) -> int:
@@ -98,15 +98,15 @@ def read_messages(path: PathLike, fabric: Fabric | None = None) -> Traffic:
     pairs = numbers(table, "queue_pair", OWN_QUEUE_PAIR * ("queue_pair" in table), whole=True)
     with at(path):
         traffic = Traffic.of(
-            within("src", _hosts(table, "src", nodes), MAX_NODES - 1),
-            within("dst", _hosts(table, "dst", nodes), MAX_NODES - 1),
+            within("src", _hosts(table, "src", fabric), MAX_NODES - 1),
+            within("dst", _hosts(table, "dst", fabric), MAX_NODES - 1),
             within("bytes", quantities(table, "bytes", size_bytes, unit="B"), np.inf),
             start_us=within("start", quantities(table, "start", time_us, 0), MAX_TIME_US),
             gap_us=within("gap", quantities(table, "gap", time_us, 0), MAX_TIME_US),
             after=_lists(table, "after", waited),
             queue_pair=within("queue_pair", pairs, 2**15, OWN_QUEUE_PAIR),
-            path=_lists(table, "path", lambda text: _node(text, nodes), _MAX_PATH),
-            ack_path=_lists(table, "ack_path", lambda text: _node(text, nodes), _MAX_PATH),
+            path=_lists(table, "path", lambda text: _node(text, fabric), _MAX_PATH),
+            ack_path=_lists(table, "ack_path", lambda text: _node(text, fabric), _MAX_PATH),
             ids=ids,
         )
         _ = traffic.generations  # raises for messages that wait in a circle
@@ -138,21 +138,21 @@ def _ids(table: pd.DataFrame) -> list[str] | None:
     return ids.tolist()
 
 
-def _hosts(table: pd.DataFrame, column: str, nodes: Nodes | None) -> np.ndarray:
+def _hosts(table: pd.DataFrame, column: str, fabric: Fabric | None) -> np.ndarray:
     cells = table[column]
     is_name = ~cells.str.fullmatch(r"[\d.,' +-]*(e\+?\d+)?", case=False).to_numpy(bool)
     hosts, named = np.empty(len(table)), {}
     hosts[~is_name] = numbers(table[~is_name], column, whole=True)
     for line, name in cells[is_name].drop_duplicates().items():
         with at(table.attrs["path"], line, column):
-            named[name] = _node(name, nodes)
+            named[name] = _node(name, fabric)
     hosts[is_name] = cells[is_name].map(named)
     return hosts
 
 
-def _node(text: str, nodes: Nodes | None) -> int:
-    if nodes and re.search(r"[^\W\d]", text) and not re.fullmatch(PLACEHOLDER, text):
-        if len(found := nodes.named(text)) > 1:
+def _node(text: str, fabric: Fabric | None) -> int:
+    if fabric and re.search(r"[^\W\d]", text) and not re.fullmatch(PLACEHOLDER, text):
+        if len(found := nodes_named(text, fabric)) > 1:
             raise InputError(f"{text} has {len(found)} hosts; name one of them, as {text}/NIC")
         return found[0]
     if not 0 <= (node := number(text, whole=True)) < MAX_NODES:
