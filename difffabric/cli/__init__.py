@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from difffabric import backend
+from difffabric import backend, files
 from difffabric.cli import (
     calibrate,
     compare,
@@ -116,6 +116,7 @@ def _ending_at_once(is_whole_process: bool) -> Iterator[None]:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 1 for a run that did not finish, 2 for a user's mistake, and 130 after Ctrl-C."""
+    files.read_so_far.clear()
     said: set[str] = set()
     show_other = warnings.showwarning
 

@@ -8,7 +8,7 @@ import typer
 
 from difffabric.cli import output, shared
 from difffabric.errors import at, warn
-from difffabric.writing import csv_text, write_files
+from difffabric.writing import csv_text
 
 if TYPE_CHECKING:
     from difffabric.calibration.calibrate import Calibration
@@ -40,9 +40,8 @@ def command(
     from difffabric.report import calibration as report
     from difffabric.report.canvas import png
 
-    paths = [out / name for name in _FILES] if out else []
-    shared.claim(out, paths, force)
     scenario = shared.load_input(source, topology, evidence[0], as_dcqcn, current)
+    folder = shared.folder(out, _FILES, force)
     fit = _calibrated(scenario, evidence, fitting=not no_fit)
     document = {
         "format_version": VERSION,
@@ -52,7 +51,8 @@ def command(
         "scope": SCOPE,
         "cautions": fit.scenario.cautions,
     }
-    if out:
+    written = []
+    if folder:
         tables = _tables(source, topology, fit.scenario)
         tables = with_current(tables, fit.scenario, current) if current else tables
         contents: list[str | bytes] = [
@@ -61,9 +61,9 @@ def command(
             csv_text(fit.forecasts.round(4)),
             png(report.plot(fit)),
         ]
-        write_files(dict(zip(paths, contents, strict=True)), force)
+        written = folder.write(dict(zip(_FILES, contents, strict=True)))
     if json:
-        output.emit(document | {"written": paths})
+        output.emit(document | {"written": written})
         return
     output.show_table(report.forecasts(fit), "Bus bandwidth in GB/s")
     output.show(f"\n{report.summary(fit)}\n{SCOPE}")

@@ -8,7 +8,7 @@ import typer
 
 from difffabric.cli import output, shared
 from difffabric.errors import InputError
-from difffabric.writing import csv_text, write_files
+from difffabric.writing import csv_text
 
 VERSION = 1
 _FILES = ("summary.json", "comparison.csv", "runs.csv", "comparison.png")
@@ -43,7 +43,7 @@ def command(
     from difffabric.comparison.running import compare
     from difffabric.report.canvas import png
 
-    shared.claim(out, written := [out / name for name in _FILES] if out else [], force)
+    folder = shared.folder(out, _FILES, force)
     varied = parse_vary(vary or [])
     tunes = tune or any(key.lower() == "tuned" for key in varied)
     with output.progress("Comparing") as update:
@@ -57,14 +57,15 @@ def command(
             progress=lambda done, name: update(done, f"Comparing: {name}"),
         )
     summary = {"format_version": VERSION, "seed": seed, "mode": mode} | comparison.to_dict()
-    if out:
+    written = []
+    if folder:
         contents: dict[str, str | bytes] = {
             "summary.json": output.json_text(summary),
             "comparison.csv": csv_text(comparison.table),
             "runs.csv": csv_text(comparison.runs),
             "comparison.png": png(comparison.plot()),
         }
-        write_files({out / name: each for name, each in contents.items()}, force)
+        written = folder.write(contents)
     if json:
         output.emit(summary | {"written": written})
     else:

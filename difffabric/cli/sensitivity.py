@@ -6,7 +6,7 @@ import typer
 
 from difffabric.cli import output, shared
 from difffabric.cli import tune_options as options
-from difffabric.writing import csv_text, write_files
+from difffabric.writing import csv_text
 
 VERSION = 1
 _FILES = ("sensitivity.csv", "sensitivity.png", "report.html")
@@ -30,23 +30,22 @@ def command(
     """Rank links, buffers, thresholds and knobs by their effect. --out adds a picture."""
     from difffabric.tuning.sensitivities import sensitivity
 
-    paths = [out / name for name in _FILES] if out else []
-    shared.claim(out, paths, force)
     scenario = shared.load_input(source, topology, traffic, setting=setting)
+    folder = shared.folder(out, _FILES, force)
     with output.progress("Taking the gradient") as update:
         wanted = options.objective(objective)
         found = sensitivity(scenario, objective=wanted, confirm=confirm, progress=update)
-    table = found.table
-    if out:
+    table, written = found.table, []
+    if folder:
         from difffabric.report.canvas import png
         from difffabric.report.page import sensitivity_page
 
         rows = csv_text(table.assign(format_version=VERSION))
-        contents = (rows, png(found.plot()), sensitivity_page(found))
-        write_files(dict(zip(paths, contents, strict=True)), force)  # type: ignore[arg-type]
+        contents: list[str | bytes] = [rows, png(found.plot()), sensitivity_page(found)]
+        written = folder.write(dict(zip(_FILES, contents, strict=True)))
     if json:
         summary = {"format_version": VERSION, "scenario": scenario.name}
-        output.emit(summary | {"objective": found.objective, "rows": table, "written": paths})
+        output.emit(summary | {"objective": found.objective, "rows": table, "written": written})
         return
     shown = table[(table.index < _MOST_ROWS) | table["sampled"].notna()].drop(columns="index")
     output.show_table(shown, f"{scenario.name}: % change in {found.objective} for 1% more")

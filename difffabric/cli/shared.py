@@ -1,13 +1,13 @@
 """The options that commands share, and the input that they name."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from difffabric import writing
+from difffabric import files, writing
 from difffabric.cli.output import emit as emit
 from difffabric.cli.output import fail_unless_finished as fail_unless_finished
 from difffabric.cli.output import json_text as json_text
@@ -58,7 +58,7 @@ Mode = Annotated[
 ]
 Seed = Annotated[int, typer.Option("--seed", min=0, max=2**31 - 1, metavar="N", help="The seed.")]
 Out = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="The folder to write to.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace an earlier result.")]
 Details = Annotated[bool, typer.Option("--details", help="Print every note and table.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
@@ -80,6 +80,28 @@ Ignore = Annotated[
         help="Go on without something that a file says and the model lacks. Its refusal names it.",
     ),
 ]
+
+
+def folder(
+    out: Path | None, names: Collection[str], force: bool, kin: Collection[str] = ()
+) -> writing.Folder | None:
+    """`--out`, held until the command ends. Call it once the input is read, and before any work.
+
+    `kin` are patterns for the files that the command writes under other options.
+    """
+    from difffabric.batch.processes import by_first
+
+    if out is None:
+        return None
+    claimed = writing.Folder(out, force, kin, files.read_so_far)
+
+    def hold() -> None:
+        writing.claim([out / writing.RECORD], force=True)
+        held.enter_context(writing.locked(out))
+        claimed.claim(names)
+
+    by_first(hold)
+    return claimed
 
 
 def claim(out: Path | None, paths: Iterable[Path], force: bool) -> None:

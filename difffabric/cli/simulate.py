@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from difffabric.cli import output, shared
-from difffabric.writing import csv_text, write_files
+from difffabric.writing import csv_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,11 +54,10 @@ def command(
     from difffabric.simulation import simulate
     from difffabric.traffic import iterations
 
-    names = (*_FILES, *_DIAGNOSIS_FILES * (not no_diagnosis))
-    paths = [out / name for name in names] if out else []
-    shared.claim(out, paths, force)
     scenario = shared.load_input(source, topology, traffic, as_dcqcn, setting)
     law_of(mode, scenario.setting)  # a mistake comes before any progress
+    names = (*_FILES, *_DIAGNOSIS_FILES * (not no_diagnosis))
+    folder = shared.folder(out, names, force, kin=_DIAGNOSIS_FILES)
     with output.progress("Compiling a run") as update:
         options: dict[str, Any] = {"record": bool(out) or not no_diagnosis, "skip": not no_skip}
         running = partial(update, description="Simulating")
@@ -81,11 +80,12 @@ def command(
         "cautions": scenario.cautions,
         "setting": scenario.setting,
     }
-    if out:
-        write_files(dict(zip(paths, _contents(result, diagnosis, summary), strict=True)), force)
+    written = []
+    if folder:
+        written = folder.write(dict(zip(names, _contents(result, diagnosis, summary), strict=True)))
     if json:
         arrays = {"finish_us": result.finish_us, "collectives": result.collectives()}
-        output.emit(summary | arrays | {"written": paths})
+        output.emit(summary | arrays | {"written": written})
     else:
         _show(result, diagnosis, summary, out, details)
     output.fail_unless_finished(result)

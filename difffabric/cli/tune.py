@@ -14,7 +14,7 @@ from difffabric import units
 from difffabric.cli import cluster, output, shared
 from difffabric.cli import tune_options as options
 from difffabric.cli.calibrate import with_evidence
-from difffabric.writing import csv_text, write_files
+from difffabric.writing import Folder, claim, csv_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -91,8 +91,6 @@ def command(
 
     if front and len(sources) > 1:
         raise typer.BadParameter("a front is for one INPUT", param_hint="--front")
-    paths = [out / name for name in (*_FILES, *_FRONT_FILES * front)] if out else []
-    by_first(lambda: shared.claim(out, [*paths, out / _SO_FAR] if out else [], force))
     space: dict[str, Any] = {
         "knobs": options.names(only) or None,
         "freeze": options.names(freeze),
@@ -113,7 +111,11 @@ def command(
     if worth:
         goal["worth"] = units.share(worth)
     loads = [partial(shared.load_input, s, topology, traffic, as_dcqcn, current) for s in sources]
-    scenarios = [with_evidence(load(), evidence, load) for load in loads]
+    loaded = {load: load() for load in loads}
+    folder = shared.folder(out, (*_FILES, *_FRONT_FILES * front), force, kin=_FRONT_FILES)
+    if folder:
+        by_first(partial(claim, [folder.path / _SO_FAR], force, folder.inputs))
+    scenarios = [with_evidence(each, evidence, load) for load, each in loaded.items()]
 
     def keep(setting: "Setting") -> None:
         if out and first:
@@ -150,7 +152,7 @@ def command(
             report(1, "writing the report")
             contents = in_background(partial(_contents, tuned, table, summary))
     try:
-        written = _write(out, contents, force) if out else []
+        written = _write(folder, contents) if folder else []
     finally:  # a full disk must not lose the answer, nor a closed pipe the files
         if not json:
             _show(tuned, table, out, details)
@@ -218,7 +220,7 @@ def _contents(
     return dict(zip((*_FILES, *_FRONT_FILES), contents, strict=False))
 
 
-def _write(out: Path, contents: dict[str, str | bytes], force: bool) -> list[Path]:
-    write_files({out / name: each for name, each in contents.items()}, force)
-    (out / _SO_FAR).unlink(missing_ok=True)
-    return [out / name for name in contents]
+def _write(folder: Folder, contents: dict[str, str | bytes]) -> list[Path]:
+    written = folder.write(contents)
+    (folder.path / _SO_FAR).unlink(missing_ok=True)
+    return written

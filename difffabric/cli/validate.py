@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from difffabric.cli import cluster, output, shared
-from difffabric.writing import csv_text, write_files
+from difffabric.writing import csv_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,29 +54,30 @@ def command(
 ) -> None:
     """Compare the model with packet-level results and with hardware."""
     first = cluster.join(join)
-    from difffabric.batch.processes import by_first
     from difffabric.validation import MODES, validate
 
-    paths = {name: out / f"{name}.csv" for name in _TABLES} if out else {}
-    by_first(lambda: shared.claim(out, paths.values(), force))
+    names = [f"{name}.csv" for name in _TABLES]
+    target = shared.folder(out, names, force, kin=names)
     with output.progress("Validating") as update:
         validation = validate(folder, modes=mode or MODES, progress=update if first else None)
     if not first:
         return
-    paths = {name: path for name, path in paths.items() if len(getattr(validation, name))}
-    tables = {path: getattr(validation, name) for name, path in paths.items()}
-    write_files({k: csv_text(v.assign(format_version=VERSION)) for k, v in tables.items()}, force)
+    tables = {name: getattr(validation, name) for name in _TABLES}
+    texts = {
+        f"{name}.csv": csv_text(table.assign(format_version=VERSION))
+        for name, table in tables.items()
+        if len(table)
+    }
+    written = target.write(texts) if target else []
     if json:
-        output.emit(
-            {name: getattr(validation, name) for name in _TABLES} | {"written": [*paths.values()]}
-        )
+        output.emit(tables | {"written": written})
     else:
         if len(validation.overall):
             _show(validation)
         if len(validation.hardware):
             _show_hardware(validation.hardware)
         if out:
-            output.show(f"\nWrote {', '.join(path.name for path in paths.values())} in {out}")
+            output.show(f"\nWrote {', '.join(texts)} in {out}")
     if not len(validation.settings):
         return
     for row in validation.settings.query("not finished").head(1).itertuples():

@@ -177,7 +177,7 @@ def test_the_command_resumes_and_ends_as_if_it_had_never_stopped(source, job, tm
     assert [row["round"] for row in resumed.json["history"]] == [1, 2, 3, 4, 5, 6]
     assert same(Policy.load(tmp_path), sync.train(job, rounds=6).policy)
     files = sorted(each.name for each in tmp_path.iterdir())
-    assert files == ["history.csv", "policy.safetensors", "training.png"]
+    assert files == [".difffabric.json", "history.csv", "policy.safetensors", "training.png"]
     assert (tmp_path / "policy.safetensors").stat().st_size < 20_000
     assert "--force" in run("sync", "train", source, "--out", tmp_path).err
 

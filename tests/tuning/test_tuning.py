@@ -315,7 +315,7 @@ def test_the_command_writes_the_setting_that_it_scored(tmp_path):
     assert written == Setting.from_dict(done.json["setting"]) != incast().setting
     assert written.pmax == 0.2
     assert done.json["after"][0]["cost_us"] < done.json["before"][0]["cost_us"]
-    assert sorted(map(str, (tmp_path / "out").iterdir())) == sorted(done.json["written"])
+    assert sorted(map(str, (tmp_path / "out").glob("[!.]*"))) == sorted(done.json["written"])
     assert "Cost is completion time" in (tmp_path / "out" / "report.html").read_text("utf-8")
     again = run(*arguments)
     assert (again.code, "--force" in again.err) == (2, True)

@@ -7,7 +7,7 @@ import typer
 
 from difffabric.cli import cluster, shared
 from difffabric.cli.sync.options import Input, Workers
-from difffabric.writing import csv_text, write_files
+from difffabric.writing import csv_text
 
 if TYPE_CHECKING:
     from difffabric.sync.evaluation.comparison import Comparison
@@ -41,7 +41,6 @@ def command(
     """Time to the target, for a policy and the fixed protocols, on unseen clusters."""
     first = cluster.join(join)
     from difffabric import load_job, sync
-    from difffabric.batch.processes import by_first
     from difffabric.report.canvas import png
 
     job = load_job(source, setting=setting)
@@ -51,18 +50,18 @@ def command(
         "learned" + f"-{place + 1}" * (place > 0): sync.Policy.load(path)
         for place, path in enumerate(paths)
     }
-    files = [out / name for name in _COMPARISON_FILES] if out else []
-    by_first(lambda: shared.claim(out, files, force))
+    folder = shared.folder(out, _COMPARISON_FILES, force)
     with shared.progress("Comparing") as update:
         options = {"episodes": episodes, "seed": seed, "tuned": tuned, "progress": update}
         comparison = sync.compare(job, policies, baselines=baseline or None, **options)  # type: ignore[arg-type]
         sources = comparison.sources
     if not first:
         return
-    if files:
+    files = []
+    if folder:
         contents: list[str | bytes] = [csv_text(comparison.table), csv_text(comparison.runs)]
         contents += [png(comparison.plot()), csv_text(sources)]
-        write_files(dict(zip(files, contents, strict=True)), force)
+        files = folder.write(dict(zip(_COMPARISON_FILES, contents, strict=True)))
     if json:
         shared.emit(comparison.to_dict() | {"written": files})
         return

@@ -8,7 +8,7 @@ import typer
 from difffabric.cli import shared
 from difffabric.cli.sync.options import Input, Workers
 from difffabric.errors import InputError
-from difffabric.writing import write_csv
+from difffabric.writing import csv_text
 
 if TYPE_CHECKING:
     from difffabric.sync.env.ledger import Rule
@@ -46,12 +46,12 @@ def command(
 ) -> None:
     """Train INPUT's task on a real parameter server, with a Ray process for each worker."""
     from difffabric import load_job, sync
-    from difffabric.sync.learning.arrays import write_arrays
+    from difffabric.sync.learning.arrays import packed
 
     job = load_job(source)
     job = job.with_workers(workers) if workers else job
-    rule, files = _rule(policy, baseline), [out / name for name in _SERVED_FILES] if out else []
-    shared.claim(out, files, force)
+    rule = _rule(policy, baseline)
+    folder = shared.folder(out, _SERVED_FILES, force)
     if not timeout > 0:
         raise InputError("--timeout must be above 0")
     with shared.progress("Starting workers") as update:
@@ -67,9 +67,10 @@ def command(
                 0, detail=f"{pushes:,} pushes, score {score:.3g}"
             ),
         )
-    if files:
-        write_csv(files[0], served.steps, force)
-        write_arrays(files[1], "model", served.params, {}, force)
+    files = []
+    if folder:
+        contents: list[str | bytes] = [csv_text(served.steps), packed("model", served.params)]
+        files = folder.write(dict(zip(_SERVED_FILES, contents, strict=True)))
     facts = {name: getattr(served, name) for name in ("status", "time_ms", "score", "server_ms")}
     facts |= {"pushes": len(served.steps), "lost": served.lost}
     if json:

@@ -8,13 +8,14 @@ import typer
 from difffabric.cli import cluster, shared
 from difffabric.cli.sync.options import Input, Workers
 from difffabric.errors import warn
-from difffabric.writing import write_bytes, write_csv
+from difffabric.writing import csv_text
 
 if TYPE_CHECKING:
     from difffabric.sync.env.job import Job
     from difffabric.sync.learning.training import Trained
 
 CHECKPOINT = "checkpoint.safetensors"
+_SETTING = "setting.toml"
 _TRAINING_FILES = ("history.csv", "training.png")
 _TRIAL_RUNS = 16
 
@@ -53,16 +54,16 @@ def command(
     """Learn a policy. After an interruption, the same command resumes."""
     first = cluster.join(join)
     from difffabric import load_job, sync
-    from difffabric.batch.processes import by_first
     from difffabric.sync.learning.policy import FILE
 
     job = load_job(source, setting=setting)
     job = job.with_workers(workers) if workers else job
     numbers = range(seed, seed + seeds)
-    folders = [out / f"seed-{each}" if seeds > 1 else out for each in numbers]
-    files = [each / name for each in folders for name in (FILE, *["setting.toml"] * codesign)]
-    files += [out / name for name in _TRAINING_FILES]
-    by_first(lambda: shared.claim(out, files, force))
+    homes = [f"seed-{each}/" * (seeds > 1) for each in numbers]
+    names = [home + name for name in (FILE, *[_SETTING] * codesign) for home in homes]
+    names += _TRAINING_FILES
+    kin = [home + name for name in (FILE, _SETTING) for home in ("", "seed-*/")]
+    folder = shared.folder(out, names, force, kin)
     if first and (out / CHECKPOINT).exists():
         shared.note(f"Resuming from {out / CHECKPOINT}")
     with shared.progress("Training") as update:
@@ -79,9 +80,9 @@ def command(
             progress=update,
         )
     missed = _missed_runs(job, trained)
-    if not first:
+    if not (first and folder):
         return
-    _write_training(trained, folders, out, force)
+    files = folder.write(dict(zip(names, _contents(trained), strict=True)))
     (out / CHECKPOINT).unlink()
     if missed:
         warn(
@@ -96,8 +97,8 @@ def command(
         return
     shared.show(f"Trained on {trained.history.pushes.max():,} pushes a seed.")
     shared.show(f"Wrote {', '.join(map(str, files))}")
-    tuned = f" --setting {folders[0]}" * codesign
-    shared.show(f"Next: difffabric sync compare {source} --policy {folders[0]}{tuned}")
+    tuned = f" --setting {out / homes[0]}" * codesign
+    shared.show(f"Next: difffabric sync compare {source} --policy {out / homes[0]}{tuned}")
 
 
 def _missed_runs(job: "Job", trained: "Trained") -> float:
@@ -112,14 +113,14 @@ def _missed_runs(job: "Job", trained: "Trained") -> float:
     return float(1 - sum(trials) / len(trials))
 
 
-def _write_training(trained: "Trained", folders: list[Path], out: Path, force: bool) -> None:
-    from difffabric.formats.settings import write_setting
+def _contents(trained: "Trained") -> list[str | bytes]:
+    """In the order of the files' names."""
+    from difffabric.formats.settings import setting_text
     from difffabric.report.canvas import png
 
-    for policy, folder in zip(trained.policies, folders, strict=True):
-        policy.save(folder, force)
-    for setting, folder in zip(trained.settings, folders, strict=False):
-        write_setting(folder / "setting.toml", setting, force)
-    history, picture = (out / name for name in _TRAINING_FILES)
-    write_csv(history, trained.history, force)
-    write_bytes(picture, png(trained.plot()), force)
+    return [
+        *(policy.to_bytes() for policy in trained.policies),
+        *map(setting_text, trained.settings),
+        csv_text(trained.history),
+        png(trained.plot()),
+    ]

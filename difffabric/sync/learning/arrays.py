@@ -12,21 +12,22 @@ from safetensors import SafetensorError, safe_open
 
 from difffabric.batch.packing import is_key
 from difffabric.errors import InputError, at
-from difffabric.writing import write_bytes
+from difffabric.files import read_so_far
 
 VERSION = 1
 
 
-def write_arrays(path: Path, kind: str, tree: PyTree, about: dict[str, Any], force: bool) -> None:
+def packed(kind: str, tree: PyTree, **about: Any) -> bytes:
     arrays = {name: plain(leaf) for name, leaf in _named(tree).items()}
     header = json.dumps({"kind": kind, "format_version": VERSION, **about})
-    write_bytes(path, safetensors.numpy.save(arrays, {"difffabric": header}), force)
+    return safetensors.numpy.save(arrays, {"difffabric": header})
 
 
 def read_arrays(path: Path, kind: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     with at(path):
         if not path.is_file():
             raise InputError(f"no such file; `difffabric sync train --out DIR` writes a {kind}")
+        read_so_far.add(path.resolve())
         try:
             with safe_open(path, "numpy") as file:
                 about = dict(json.loads(file.metadata()["difffabric"]))

@@ -16,8 +16,9 @@ from difffabric.sync.env.ledger import Decision, Ledger
 from difffabric.sync.learning import release_0_1, rlp
 from difffabric.sync.learning.actions import Action, Actions
 from difffabric.sync.learning.agent import Agent
-from difffabric.sync.learning.arrays import filled, read_arrays, write_arrays
+from difffabric.sync.learning.arrays import filled, packed, read_arrays
 from difffabric.sync.serving.server import Server
+from difffabric.writing import write_bytes
 
 FILE = "policy.safetensors"
 BUNDLED = Path(__file__).with_name("general.safetensors")
@@ -49,6 +50,11 @@ class Policy(eqx.Module):
 
     def save(self, path: PathLike, force: bool = False) -> Path:
         """Write it to a folder, or to a `.safetensors` file."""
+        write_bytes(file := _file(path), self.to_bytes(), force)
+        return file
+
+    def to_bytes(self) -> bytes:
+        """What its file holds."""
         actions = self.agent.actions
         plain = [[each.release, each.weight] for each in actions if isinstance(each, Action)]
         about = {
@@ -58,8 +64,7 @@ class Policy(eqx.Module):
             "q_network": _name_of("q_network", self.agent),
             "actions": plain if len(plain) == len(actions) else None,
         }
-        write_arrays(file := _file(path), "policy", self.params, about, force)
-        return file
+        return packed("policy", self.params, **about)
 
     @classmethod
     def load(

@@ -27,7 +27,7 @@ from difffabric.sync.env.ledger import Ledger, Rule
 from difffabric.sync.learning.across_jobs import AcrossJobs, by_shape
 from difffabric.sync.learning.actions import NAMED, Actions
 from difffabric.sync.learning.agent import Agent
-from difffabric.sync.learning.arrays import filled, plain, read_arrays, write_arrays
+from difffabric.sync.learning.arrays import filled, packed, plain, read_arrays
 from difffabric.sync.learning.codesign import CoDesign
 from difffabric.sync.learning.learner import Learner, Tally
 from difffabric.sync.learning.policy import Policy
@@ -35,7 +35,7 @@ from difffabric.sync.learning.polish import Polished
 from difffabric.sync.learning.qlambda import QLambda
 from difffabric.sync.learning.rewards import Transition
 from difffabric.sync.learning.rlp import Rlp
-from difffabric.writing import claim
+from difffabric.writing import claim, write_bytes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -206,7 +206,7 @@ class _Checkpoint:
     def write(self, learning: PyTree, tallies: list) -> None:
         if self.path is not None and jax.process_index() == 0:
             about = {"fingerprint": self.fingerprint, "tallies": tallies}
-            write_arrays(Path(self.path), "checkpoint", learning, about, force=True)
+            write_bytes(self.path, packed("checkpoint", learning, **about), force=True)
 
 
 def _fingerprint(jobs: list[Job], learner: Any, seeds: tuple[int, ...], rounds: int) -> str:
