@@ -21,7 +21,7 @@ _BY_GROUP = rf"(?i)({'|'.join(THRESHOLDS)})\.(?!\d+$)(.+)"  # as in `kmin_kb.tie
 _OUTCOMES = (
     r"completion|queue delay|peak|paused|cost|job|slowdown|other traffic|loss|score|rank|version"
     r"|^(start|step|runs|gradients|seconds)$|id|index|no|row|unnamed|date|notes?|comments?|ticket"
-    r"|fairness|finished|safe|on front|within limits"
+    r"|throughput|fairness|finished|safe|on front|within limits"
 )
 _BEARING = "preset|base|mode|algorithm|cc|ecn|pfc|enabled?|units?"
 

@@ -16,6 +16,7 @@ from difffabric.formats.sync.data import read_step_times
 from difffabric.formats.text import csv_table
 from difffabric.formats.workloads import messages
 from difffabric.formats.workloads.messages import read_messages
+from difffabric.tuning.objectives import FIGURES
 from difffabric.writing import csv_text
 
 pytestmark = pytest.mark.filterwarnings("error::difffabric.errors.InputWarning")
@@ -217,6 +218,15 @@ def test_a_sweeps_table_gives_each_of_its_settings_once(saved, incast):
         "hpcc 1": Setting.from_dict(current | {"g": 0.25, "kmin_kb": 50}),
         "hpcc 2": Setting.from_dict(current | {"g": 0.5, "kmin_kb": 50}),
     }
+
+
+def test_a_tunings_history_and_front_are_tables_of_settings(saved, incast):
+    history = {"stage": "descent", "start": 1, "step": 2, "runs": 3, "gradients": 4, "seconds": 0.5}
+    history |= {"loss": 0.9, "within_limits": True}
+    front = {"name": "", "on_front": True, "other_traffic": 0.1, "safe": False}
+    for outcome in (history, front | dict.fromkeys(FIGURES, 1.5)):
+        path = saved(csv_text(pd.DataFrame([outcome | incast.setting.to_dict()])))
+        assert read_settings(path, incast) == {"line 2": incast.setting}
 
 
 def test_a_table_of_settings_takes_units_and_laws(saved, incast):
