@@ -181,3 +181,5 @@ def test_switches_with_linux_ports_are_told_by_their_names_or_asked_for(saved):
 def test_slow_hosts_are_no_management_network(saved):
     text = ROWS.replace("ens1f0,400G", "eno1,1G").replace("400G", "10G")
     assert read_cabling(saved(f"{HEADER}\n{text}")).gbps.tolist() == [1, 1, 10, 10]
+    text = CLEAN.replace("ens1f0,400G", "ens1f0,10G") + MORE_ROWS["onboard"]
+    assert read_cabling(saved(text.replace("gpu", "a"))).gbps.tolist() == [10, 10, 400, 400]

@@ -71,9 +71,14 @@ def without_management(cables: list[Cable], roles: dict[str, Kind | None]) -> li
         return bool(is_onboard or is_named)
 
     dropped = [each for each in cables if any(is_management(end, each.gbps) for end in each.ends)]
-    # What they lead to goes with all its cables, unless it has a fast one.
-    devices = {end.device for each in dropped for end in each.ends}
-    devices = {each for each in devices if top_gbps > fastest[each] <= _MANAGEMENT_GBPS}
+    # The switch that they lead to goes with all its cables, unless it has a fast one.
+    devices = {
+        device
+        for device, port in (end for each in dropped for end in each.ends)
+        if not (re.match(f"(?i){_LINUX}", port) or re.fullmatch(_MANAGEMENT_PORT, port))
+        and roles.get(device, _kind_by_word(device)) != Kind.HOST
+        and top_gbps > fastest[device] <= _MANAGEMENT_GBPS
+    }
     lines = {each.line for each in dropped}
     return [
         each
@@ -94,7 +99,7 @@ def kinds_of(cables: list[Cable], roles: dict[str, Kind | None]) -> dict[str, Ki
     for device, kind in kinds.items():
         # What joins a server to something else may be a switch whose ports have Linux's names.
         may_forward = kind == Kind.HOST and device not in roles and len(peers[device]) > 1
-        may_forward &= not re.match(f"(?i){_RDMA}", ports[device][0])
+        may_forward &= not any(re.match(f"(?i){_RDMA}", port) for port in ports[device])
         if kind is None or (may_forward and any(kinds[each] == kind for each in peers[device])):
             raise InputError(
                 f"nothing says whether {device!r} is a switch or a server; "
