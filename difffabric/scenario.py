@@ -13,7 +13,7 @@ from difffabric.control.nic import Nic
 from difffabric.control.setting import By, Setting, speed_group, tier_group
 from difffabric.errors import InputError, unknown
 from difffabric.fabric.names import Devices, numbered
-from difffabric.fabric.nics import nics_of
+from difffabric.fabric.nics import EVERY_NIC, nics_of
 from difffabric.fabric.topology import Fabric
 from difffabric.traffic.graph import Traffic
 from difffabric.traffic.nccl import Nccl
@@ -93,6 +93,9 @@ class Scenario:
         self.group_of_ports(self.setting)
         for name in {nic for _, own in self.setting.nics for nic, _ in own}:
             self.nic_named(name)
+        for name in {*self.nic.ignore_cnps, *self.nic.send_no_cnps} - {EVERY_NIC}:
+            if name not in nics_of(self.fabric):
+                raise unknown("NIC", name, list(nics_of(self.fabric))[:64])
 
     def _check_step(self) -> None:
         if not MIN_STEP_US <= self.step_us <= MAX_STEP_US:

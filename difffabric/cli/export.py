@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from difffabric.cli import output, shared
-from difffabric.writing import write_files
+from difffabric.unmodelled import ignoring
 
 if TYPE_CHECKING:
     from difffabric.formats.exports import Export
@@ -47,10 +47,15 @@ def command(
 ) -> None:
     """Print a setting as a plan to review and apply. No device is touched."""
     from difffabric.formats import exports, settings
+    from difffabric.formats.devices.connectx.reading import PLACES
 
-    scenario = shared.load_input(source, topology, traffic, as_dcqcn, current)
+    settled = [f"queue-{n}" for n in range(8) if traffic_class not in (None, n)]
+    settled += [PLACES] * (to.lower() != "ns3" and not forecast)
+    with ignoring(*settled):
+        scenario = shared.load_input(source, topology, traffic, as_dcqcn, current)
     chosen = settings.adopt(scenario, setting)
-    target = exports.Target(device or (), port or (), interface or (), traffic_class)
+    knobs = settings.stated_knobs(setting or (), scenario)
+    target = exports.Target(device or (), port or (), interface or (), traffic_class, knobs)
     export = exports.export(scenario.replace(cautions=chosen.cautions), chosen.setting, to, target)
     steps = export.steps
     if forecast:
@@ -59,8 +64,12 @@ def command(
 
         steps += counters_text(simulate(scenario), simulate(scenario, chosen.setting))
     files = export.files | export.way_back | ({"plan.txt": steps} if steps else {})
-    written = [out / name for name in files] if out else []
-    write_files(dict(zip(written, files.values(), strict=False)), force)
+    kin = [
+        "way-back-*",
+        *(f"{to}*.{end}" for to in exports.FORMATS for end in ("sh", "cfg", "set")),
+    ]
+    folder = shared.folder(out, files, force, kin=kin)
+    written = folder.write(files) if folder else []
     if json:
         texts = {"text": export.text, "way_back": export.way_back_text, "files": export.files}
         texts |= {"way_back_files": export.way_back, "plan": steps}

@@ -99,7 +99,8 @@ def command(
 
 def _settings(sources: list[str], scenario: "Scenario") -> dict[str, "Setting | str"]:
     from difffabric.control.laws import LAW_OF_PRESET, LAW_PRESETS
-    from difffabric.formats.settings import read_setting, read_settings
+    from difffabric.formats.settings import read_setting
+    from difffabric.formats.settings_table import read_settings
 
     settings: dict[str, Setting | str] = {}
     for source in sources:

@@ -3,9 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
+import numpy as np
+
+from difffabric.control.knobs import KNOBS, THRESHOLDS
 from difffabric.control.setting import Setting
+from difffabric.engine.build import per_port
 from difffabric.errors import InputError, unknown
 from difffabric.fabric.names import numbered
 from difffabric.formats.devices.connectx.dump import Dump
@@ -43,7 +46,10 @@ class Export:
 
 
 def export(scenario: Scenario, setting: Setting, to: str, target: Target | None = None) -> Export:
-    """The way back comes of `scenario.sources`, and never of a preset that the scenario names."""
+    """A plan changes the target's knobs, and those that differ from the scenario's setting.
+
+    The way back comes of `scenario.sources`, and never of a preset that the scenario names.
+    """
     to, target = re.sub(r"[-_ ]", "", to.lower()), target or Target()
     if to not in FORMATS:
         raise unknown("format", to, FORMATS)
@@ -54,16 +60,24 @@ def export(scenario: Scenario, setting: Setting, to: str, target: Target | None 
         raise InputError(f"{to} has nothing to set for {law.upper()}; it can be exported to ns3")
     if to in NIC_TOOLS and (law := scenario.setting.law) != "dcqcn":
         raise InputError(f"the current setting is one of {law.upper()}; give DCQCN's as --current")
-    target = replace(target, knobs=target.knobs or setting.to_dict().keys())
-    sources = scenario.sources
-    if to in SYSTEMS:
-        switches = [each for each in sources if isinstance(each, Switch)]
-        return _assembled(to, switch_plans(scenario, setting, SYSTEMS[to], target, switches))
-    stated: dict[str, Any] = {}
-    for each in sources:
-        stated |= each if isinstance(each, dict) else {}
-    dumps = [each for each in sources if isinstance(each, Dump)]
-    return _assembled(to, nic_plans(scenario, setting, to, target, dumps, stated))
+    target = replace(target, knobs={*target.knobs, *_differing(scenario, setting)})
+    if to in NIC_TOOLS:
+        return _assembled(to, nic_plans(scenario, setting, to, target))
+    switches = [each for each in scenario.sources if isinstance(each, Switch)]
+    return _assembled(to, switch_plans(scenario, setting, SYSTEMS[to], target, switches))
+
+
+def _differing(scenario: Scenario, setting: Setting) -> list[str]:
+    """The knobs that some device must change. The scenario's own setting is exported whole, but
+    to NICs whose dumps it came from.
+    """
+    if setting is scenario.setting:
+        has_dumps = any(isinstance(each, Dump) for each in scenario.sources)
+        return list(THRESHOLDS if has_dumps else KNOBS)
+    old, new = (per_port(scenario, each, spelled_out=True) for each in (scenario.setting, setting))
+    marks = np.append(scenario.fabric.marks, False)
+    differs = {name: ~np.isclose(old[name], new[name], rtol=1e-6, atol=0) for name in KNOBS}
+    return [k for k, at in differs.items() if np.any(at & marks if k in THRESHOLDS else at)]
 
 
 def _assembled(to: str, plans: Sequence[Plan]) -> Export:

@@ -6,18 +6,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tomli_w
 
+from difffabric.control.knobs import KNOBS, THRESHOLDS
 from difffabric.control.laws import EVERY_KNOB, LAW_KNOBS, LAW_OF_PRESET, law_named
 from difffabric.control.setting import Setting
 from difffabric.errors import InputError, at, unknown
 from difffabric.files import PathLike, read_text, read_toml
-from difffabric.formats.devices.connectx.dump import Dump, is_dump, read_dump, with_nics
+from difffabric.formats.devices.connectx.dump import BY_PARAMETER, Dump, is_dump, read_dump
+from difffabric.formats.devices.connectx.placing import superseded
+from difffabric.formats.devices.connectx.reading import with_behaviours, with_nics
 from difffabric.formats.devices.switches import Switch, system_of
 from difffabric.formats.devices.switches.reading import with_switches
 from difffabric.formats.ns3 import config as ns3_config
-from difffabric.formats.text.csv_table import numbers, read_table
 from difffabric.scenario import Scenario
 from difffabric.units import in_unit
 from difffabric.unmodelled import ignoring
@@ -40,6 +41,7 @@ def adopt(scenario: Scenario, sources: Sources | None) -> Scenario:
     if isinstance(sources, Setting):
         return scenario.replace(setting=sources)
     paths = [sources] if isinstance(sources, str | os.PathLike) else sources or ()
+    earlier = scenario
     with ignoring() as left_out:
         readings = [read_source(path, scenario) for path in paths]
         dumps = [each for each in readings if isinstance(each, Dump)]
@@ -55,14 +57,34 @@ def adopt(scenario: Scenario, sources: Sources | None) -> Scenario:
                 scenario = with_nics(_knowing(scenario, dumps), dumps)
             elif switches and reading is switches[0]:
                 scenario = with_switches(_knowing(scenario, switches), switches)
+        if (dumps or switches) and any(isinstance(each, Dump) for each in scenario.sources):
+            scenario = with_behaviours(scenario, earlier)
     return scenario.with_cautions(left_out)
 
 
+def stated_knobs(sources: Sequence[PathLike], scenario: Scenario) -> set[str]:
+    """The knobs that the sources ask for by name. A preset asks for all. A file with every knob,
+    such as `tune` writes, names none: it asks for those in which it differs from the scenario.
+    """
+    stated: set[str] = set()
+    for source in sources:
+        match read_source(source, scenario):
+            case dict(values) if _is_preset(source) or not KNOBS.keys() <= values.keys():
+                stated |= values.keys()
+            case Dump(ports=ports):
+                rows = {row for port in ports for row in port.held}
+                stated |= {BY_PARAMETER[row].name for row in rows & BY_PARAMETER.keys()}
+            case Switch():
+                stated |= set(THRESHOLDS)
+    return stated
+
+
 def _knowing(scenario: Scenario, devices: Sequence[Dump | Switch]) -> Scenario:
-    """A file that the scenario names and `--current` names again is one device, with one plan."""
+    """A file that is named again, or a NIC that is dumped again, is one device, with one plan."""
+    dumps = [each for each in devices if isinstance(each, Dump)]
     files = {Path(each.source).resolve(): each for each in devices}
     earlier = [
-        each
+        superseded(each, dumps, scenario.fabric) if isinstance(each, Dump) else each
         for each in scenario.sources
         if isinstance(each, dict) or Path(each.source).resolve() not in files
     ]
@@ -72,7 +94,7 @@ def _knowing(scenario: Scenario, devices: Sequence[Dump | Switch]) -> Scenario:
 def read_source(source: PathLike, scenario: Scenario) -> dict[str, Any] | Dump | Switch:
     """A device's dump, or the knobs that the source gives."""
     path = Path(source)
-    if not os.path.isfile(path) and str(source).lower() in LAW_OF_PRESET:  # noqa: PTH113
+    if _is_preset(source):
         return Setting.preset(str(source), scenario).to_dict()
     if not os.path.lexists(path) and re.fullmatch(r"[\w-]*", str(source)):
         raise unknown("preset or file", str(source), LAW_OF_PRESET)
@@ -87,13 +109,17 @@ def read_source(source: PathLike, scenario: Scenario) -> dict[str, Any] | Dump |
         with at(path):
             return system.read(path)
     if is_dump(text):
-        return read_dump(path)
+        return read_dump(path, scenario.fabric)
     with at(path):
         raise InputError(
             f"this is {'no setting' if text.strip() else 'empty'}; give a setting.toml, "
             "the output of `mlxconfig -e q`, a sysfs dump, a switch's configuration "
             "or an ns-3 config"
         )
+
+
+def _is_preset(source: PathLike) -> bool:
+    return not os.path.isfile(source) and str(source).lower() in LAW_OF_PRESET  # noqa: PTH113
 
 
 def _read_ours(path: Path, scenario: Scenario) -> dict[str, Any]:
@@ -113,24 +139,6 @@ def _read_ours(path: Path, scenario: Scenario) -> dict[str, Any]:
         with at(path, key=name):
             values[name] = knob_value(name, written)
     return values
-
-
-def read_settings(path: PathLike, scenario: Scenario) -> dict[str, Setting]:
-    """A setting a row, by its `setting` cell or its line. Empty cells keep the current value."""
-    table = read_table(path, (), ("setting", *EVERY_KNOB), aliases={"name": "setting"})
-    columns = {name: numbers(table, name, default=np.nan) for name in EVERY_KNOB if name in table}
-    if not (columns and len(table)):
-        with at(path):
-            raise InputError("the table needs a column for a knob, and a row for a setting")
-    settings = {}
-    for row, line in enumerate(table.index):
-        name = (table["setting"].iloc[row] if "setting" in table else "") or f"line {line}"
-        given = {knob: cells[row] for knob, cells in columns.items() if not np.isnan(cells[row])}
-        with at(path, line):
-            if name in settings:
-                raise InputError(f"two settings are named {name!r}")
-            settings[name] = scenario.setting.overlaid(given, scenario)
-    return settings
 
 
 def knob_value(name: str, written: Any) -> Any:

@@ -15,7 +15,7 @@ from difffabric.engine.build import per_port
 from difffabric.errors import InputWarning
 from difffabric.fabric.builders import leaf_spine
 from difffabric.formats.exports import Target, export
-from difffabric.formats.settings import adopt, read_setting, setting_text
+from difffabric.formats.settings import read_setting, setting_text
 
 FABRIC = leaf_spine(2, 2, spines=1, gbps=100, uplink_gbps=400)
 SCENARIO = Scenario(FABRIC, Traffic.of(0, 3, 1e6))
@@ -101,17 +101,6 @@ def test_a_nics_dump_gives_its_current_values(tmp_path, dump, how):
     assert read(tmp_path, SAVED[how](DUMPS[dump])) == SCENARIO.setting.to_dict() | DUMPED
 
 
-def test_ports_that_differ_are_a_warning_and_the_first_is_read(tmp_path):
-    with pytest.warns(InputWarning, match="differ in rpg_ai_rate"):
-        assert read(tmp_path, "RPG_AI_RATE_P2 7\n" + QUERY)["ai_mbps"] == 40
-
-
-def test_a_card_that_runs_another_algorithm_is_a_caution_that_the_export_repeats(tmp_path):
-    with pytest.warns(InputWarning, match="ROCE_CC_LEGACY_DCQCN"):
-        scenario = adopt(SCENARIO, saved(tmp_path, QUERY + "ROCE_CC_LEGACY_DCQCN False(0)\n"))
-    assert scenario.cautions[0] in export(scenario, scenario.setting, "mlxconfig").text
-
-
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -147,8 +136,7 @@ def test_the_card_holds_the_share_of_alpha_that_is_kept():
 @pytest.mark.parametrize(
     ("change", "to", "held"),
     [
-        ({"hai_mbps": 200_000}, "mlxconfig", "RPG_HAI_RATE_P1=131071"),
-        ({"fast_recovery_steps": 0}, "mlxconfig", "RPG_THRESHOLD_P1=1 "),
+        ({"fast_recovery_steps": 0}, "mlxconfig", "RPG_THRESHOLD_P1=1\n"),
         ({"g": 1e-5}, "sysfs", "echo 1023 > /sys/class/net/eth0/ecn/roce_rp/dce_tcp_g"),
         ({"pmax": 0.123}, "cumulus", "probability 12\n"),
     ],
@@ -175,9 +163,9 @@ def test_names_stay_single_words_in_commands():
     name = "my card; $(date) 'x'"
     target = Target(devices=[name], interfaces=[name])
     words = shlex.split(export(SCENARIO, SCENARIO.setting, "mlxconfig", target).text, comments=True)
-    assert words[:5] == ["mlxconfig", "-y", "-d", name, "set"]
+    assert words[:7] == ["set", "-e", "mlxconfig", "-y", "-d", name, "set"]
     words = shlex.split(export(SCENARIO, SCENARIO.setting, "sysfs", target).text, comments=True)
-    assert words[3].startswith(f"/sys/class/net/{name}/ecn/")
+    assert words[5].startswith(f"/sys/class/net/{name}/ecn/")
 
 
 @st.composite
@@ -186,7 +174,8 @@ def settings_on_the_grid(draw, groups=("", "100G 400G", "tier1 tier2")):
     for name in NIC_KNOBS:
         knob = KNOBS[name]
         low, high = knob.search or knob.limits
-        values[name] = float(knob.snap(draw(st.floats(low, min(high, 131_071)))))
+        most = 32_767 if name == "rpg_byte_reset" else 131_071
+        values[name] = float(knob.snap(draw(st.floats(low, min(high, most)))))
     keys = draw(st.sampled_from(groups)).split()
     spans = ((1, 500, 1), (500, 4000, 1), (1, 100, 100))
     for name, (low, high, per) in zip(THRESHOLDS, spans, strict=True):
@@ -263,5 +252,5 @@ def test_an_export_replaces_no_file_unasked(tmp_path):
     command = ("export", "incast", "--to", "sysfs", "--out", tmp_path)
     (tmp_path / "plan.txt").write_text("mine")
     assert run(*command).code == 2
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+    assert [path.read_text() for path in tmp_path.glob("[!.]*")] == ["mine"]
     assert run(*command, "--force").code == 0

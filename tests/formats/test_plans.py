@@ -10,11 +10,12 @@ from cli_support import run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from difffabric import InputError, Scenario, Traffic
+from difffabric import InputError, Scenario, Traffic, ignoring
 from difffabric.control.knobs import THRESHOLDS
 from difffabric.errors import InputWarning
 from difffabric.fabric import gpu_cluster, leaf_spine, star
 from difffabric.fabric.pfc import Pfc
+from difffabric.formats.devices.connectx.reading import PLACES
 from difffabric.formats.exports import Target, export
 from difffabric.formats.settings import adopt
 
@@ -312,7 +313,8 @@ def test_every_nic_and_port_changes_and_gets_its_own_values_back(tmp_path, to):
     original = {key(nic, port, "rpg_time_reset"): 100 * port + nic for nic, port in places}
     original |= {key(*place, "rpg_byte_reset"): 0 for place in places}
     nics = models.Nics(original)
-    scenario = running(tmp_path, nics.text(), EIGHT)
+    with ignoring(PLACES):  # sixteen interfaces are more than the fabric's eight NICs
+        scenario = running(tmp_path, nics.text(), EIGHT)
     plan = export(scenario, scenario.setting.replace(increase_timer_us=55), to)
     nics.run(plan.files)
     assert nics.state == {key: value and 55 for key, value in original.items()}
@@ -344,7 +346,7 @@ def test_a_dump_that_fits_no_nic_of_the_plan_is_a_warning(tmp_path):
     scenario = running(tmp_path, "Device: /dev/mst/mt4125_pciconf0\nRPG_AI_RATE_P1 5 7 7", EIGHT)
     with pytest.warns(InputWarning, match="dump.txt shows none of them"):
         plan = export(scenario, scenario.setting.replace(ai_mbps=40), "mlxconfig")
-    assert not plan.way_back and "Only rpg_ai_rate differs from today" in plan.text
+    assert not plan.way_back and plan.text.count("RPG_") == plan.text.count("RPG_AI_RATE") == 8
 
 
 def test_a_repeated_interface_is_in_the_plan_each_time():
@@ -352,21 +354,9 @@ def test_a_repeated_interface_is_in_the_plan_each_time():
     assert text.count("/net/a/") == text.count("/net/b/") > 0
 
 
-@pytest.mark.parametrize(
-    ("row", "caution"),
-    [
-        ("ROCE_CC_PRIO_MASK_P1 0", "turned off for every priority, by ROCE_CC_PRIO_MASK"),
-        ("ROCE_CC_PRIO_MASK_P1 247", "turned off for priority 3,"),
-        ("roce_rp/enable/3:0", "turned off for priority 3, by roce_rp/enable"),
-        ("USER_PROGRAMMABLE_CC True(1)", "another algorithm"),
-        ("RPG_MAX_RATE_P1 40000", "RPG_MAX_RATE"),
-        ("CLAMP_TGT_RATE_AFTER_TIME_INC_P1 False(0)", "AFTER_TIME_INC"),
-        ("Configurations:    Next Boot", "only Next Boot"),
-    ],
-)
-def test_what_the_model_lacks_is_a_caution(tmp_path, row, caution):
-    (said,) = running(tmp_path, f"{row}\nRPG_AI_RATE_P1 5\n").cautions
-    assert caution in said
+def test_a_dump_of_the_next_boot_alone_is_a_caution(tmp_path):
+    (said,) = running(tmp_path, "Configurations:    Next Boot\nRPG_AI_RATE_P1 5\n").cautions
+    assert "only Next Boot" in said
 
 
 def test_mlxconfigs_json_is_read(tmp_path):

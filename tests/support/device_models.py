@@ -7,7 +7,11 @@ import shlex
 
 def commands(text, mark="#"):
     lines = text.replace("\\\n", " ").splitlines()
-    return [line for line in lines if line.strip() and not line.lstrip().startswith(mark)]
+    return [
+        line
+        for line in lines
+        if line.strip() not in ("", "set -e") and not line.lstrip().startswith(mark)
+    ]
 
 
 class Nics:

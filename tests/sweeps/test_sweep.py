@@ -13,7 +13,7 @@ from difffabric.engine.build import build
 from difffabric.engine.results import SCALARS
 from difffabric.errors import InputWarning
 from difffabric.fabric import CapacityChange, leaf_spine, star
-from difffabric.formats.settings import read_settings
+from difffabric.formats.settings_table import read_settings
 from difffabric.sweeps import running as sweeping
 from difffabric.sweeps.axes import with_numbers
 

@@ -32,6 +32,8 @@ class NicNumbers(Table):
     shapes_cuts: bool | None = None
     stalls_packets: bool | None = None
     priority: Whole | None = None
+    ignore_cnps: tuple[str, ...] | None = None
+    send_no_cnps: tuple[str, ...] | None = None
 
 
 def read_nic(top: Section) -> Nic:

@@ -1,16 +1,31 @@
-"""The commands that save, set and verify a ConnectX's parameters, by mlxconfig or sysfs."""
+"""The commands that save, set and verify a ConnectX's parameters, by mlxconfig or in files."""
 
-from shlex import quote
+import re
 
-from difffabric.formats.devices.connectx.dump import Port
-from difffabric.formats.devices.plan import comment
+from difffabric.errors import InputError
+from difffabric.formats.devices.connectx.dump import DEBUGFS
+from difffabric.formats.devices.plan import comment, quoted
 
-Held = dict[Port, dict[str, int]]  # parameters by port
+Held = dict[tuple[str, int], dict[str, int]]  # parameters by device and port
 
 
-def _path(interface: str, parameter: str) -> str:
+def in_debugfs(device: str) -> bool:
+    """There a device goes by its PCI address, which no interface can be named."""
+    return re.fullmatch(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.\d+", device) is not None
+
+
+def _folder(device: str) -> str:
+    if "/" in device or not device.strip("."):
+        raise InputError(f"{device!r} is no interface's name")
+    if in_debugfs(device):
+        return f"/sys/kernel/debug/mlx5/{device}/cc_params"
+    return f"/sys/class/net/{device}/ecn"
+
+
+def _path(device: str, parameter: str) -> str:
     point = "roce_np" if parameter == "min_time_between_cnps" else "roce_rp"
-    return quote(f"/sys/class/net/{interface}/ecn/{point}/{parameter}")
+    file = DEBUGFS[parameter] if in_debugfs(device) else f"{point}/{parameter}"
+    return quoted(f"{_folder(device)}/{file}")
 
 
 def _pairs(changes: Held) -> dict[str, list[str]]:
@@ -27,36 +42,36 @@ def set_commands(tool: str, changes: Held) -> list[str]:
         return [comment("Nothing to change.")]
     if tool == "mlxconfig":
         return [
-            " \\\n  ".join([f"mlxconfig -y -d {quote(device)} set", *pairs])
+            " \\\n  ".join([f"mlxconfig -y -d {quoted(device)} set", *pairs])
             for device, pairs in _pairs(changes).items()
         ]
     return [
-        f"echo {value} > {_path(port.device, name)}"
-        for port, held in changes.items()
+        f"echo {value} > {_path(device, name)}"
+        for (device, _), held in changes.items()
         for name, value in held.items()
     ]
 
 
 def save_commands(tool: str, devices: list[str]) -> list[str]:
-    names = " ".join(map(quote, devices))
-    if tool == "mlxconfig":
-        return [f'for nic in {names}; do mlxconfig -e -d "$nic" q; done > nics.txt']
-    folders = '/sys/class/net/"$nic"/ecn/roce_[rn]p'
-    return [f"for nic in {names}; do grep -r . {folders}; done > nics.txt"]
+    """The server's name comes first, so that the dump says whose it is."""
+    if tool == "sysfs":
+        return ["uname -n", f"grep -r . {' '.join(quoted(_folder(each)) for each in devices)}"]
+    names = " ".join(map(quoted, devices))
+    return ["uname -n", f'for nic in {names}; do mlxconfig -e -d "$nic" q; done']
 
 
 def verify_commands(tool: str, changes: Held) -> list[str]:
     if tool == "sysfs":
         return [
-            f"grep -qx {value} {_path(port.device, name)} || echo {quote(f'{port.device} {name}')}"
-            for port, held in changes.items()
+            f"grep -Hvx {value} {_path(device, name)}"
+            for (device, _), held in changes.items()
             for name, value in held.items()
         ] + [comment("These print only the values that are wrong.")]
     return [
         line
         for device, pairs in _pairs(changes).items()
         for line in (
-            f"mlxconfig -e -d {quote(device)} q {' '.join(each.split('=')[0] for each in pairs)}",
+            f"mlxconfig -e -d {quoted(device)} q {' '.join(each.split('=')[0] for each in pairs)}",
             comment(f"After the reset, Current should read {' '.join(pairs)}"),
         )
     ]

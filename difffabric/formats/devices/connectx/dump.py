@@ -1,112 +1,100 @@
-"""A ConnectX's parameters, port by port: from mlxconfig's text or JSON, sysfs or debugfs."""
+"""ConnectX parameters, port by port: from mlxconfig's text or JSON, sysfs or debugfs."""
 
 import re
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from itertools import combinations
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from difffabric.control.knobs import KNOBS
-from difffabric.errors import InputError, at, warn
+from difffabric.errors import InputError, at
+from difffabric.fabric.names import Devices
+from difffabric.fabric.nics import servers_of
+from difffabric.fabric.topology import Fabric
 from difffabric.files import PathLike, read_json, read_text
-from difffabric.scenario import Scenario
 from difffabric.units import number
 
 BY_PARAMETER = {knob.sysfs: knob for knob in KNOBS.values() if knob.sysfs}
-NEXT_BOOT = (
-    "The NIC dump shows only Next Boot, which may not be what runs now: "
-    "query with `mlxconfig -e` for the Current column."
+_OF_THE_CARD = (
+    *("roce_cc_legacy_dcqcn", "roce_cc_legacy_dcqcn_sw", "user_programmable_cc", "pcc_int_en"),
+    *("roce_cc_compatibility_mode", "roce_cc_dcqcn_compatibility_mode"),
+    *("roce_adaptive_routing_en", "roce_control"),
 )
-_OTHER_ALGORITHM = "the card may run another algorithm, and then these knobs do nothing."
-_GAP = "roce_cc_cnp_moderation"
-# Rows that are no knob: the value that the model assumes, and the caution for any other.
-_ASSUMED = {
-    "roce_cc_legacy_dcqcn": (1, f"ROCE_CC_LEGACY_DCQCN false: {_OTHER_ALGORITHM}"),
-    "user_programmable_cc": (0, f"USER_PROGRAMMABLE_CC true: {_OTHER_ALGORITHM}"),
-    "clamp_tgt_rate_after_time_inc": (
-        1,
-        "CLAMP_TGT_RATE_AFTER_TIME_INC false, and the model has it true.",
-    ),
-    "rpg_max_rate": (0, "RPG_MAX_RATE above 0, and the model ends limiting at port speed."),
+_OF_A_PORT = (
+    *("roce_cc_prio_mask", "roce_cc_algorithm", "roce_cc_shaper_coalesce", "link_type"),
+    *("roce_cc_cnp_moderation", "clamp_tgt_rate_after_time_inc", "rpg_max_rate"),
+    *("cnp_802p_prio", "cnp_res_prio_mode", "cnp_dscp", "cnp_dscp_mode"),
+    *(f"roce_{point}/enable/{priority}" for point in ("rp", "np") for priority in range(8)),
+)
+# The upstream driver's names for the same parameters, in debugfs (Linux, mlx5/cong.c).
+DEBUGFS = {name: f"rp_{name.removeprefix('rpg_')}" for name in (*BY_PARAMETER, "rpg_max_rate")} | {
+    "min_time_between_cnps": "np_min_time_between_cnps",
+    "clamp_tgt_rate_after_time_inc": "rp_clamp_tgt_rate_ati",
+    "cnp_802p_prio": "np_cnp_prio",
+    "cnp_res_prio_mode": "np_cnp_prio_mode",
+    "cnp_dscp": "np_cnp_dscp",
 }
-_MASK = "roce_cc_prio_mask"
-# The upstream driver's debugfs prefixes the same names, and drops their `rpg_`.
-_NAMES = {
-    spelling: name
-    for name in (*BY_PARAMETER, *_ASSUMED, _GAP, _MASK)
-    for spelling in (name, f"rp_{name.removeprefix('rpg_')}", f"np_{name}")
-}
-_NAME = rf"(?<!\w)(?P<name>{'|'.join(_NAMES)}|roce_[rn]p/enable/[0-7])(?:_p(?P<port>\d))?(?!\w)"
+_ROWS = {name: name for name in (*BY_PARAMETER, *_OF_THE_CARD, *_OF_A_PORT)}
+_ROWS |= {word: name for name, word in DEBUGFS.items()}
+
+_NAME = rf"(?<!\w)(?P<name>{'|'.join(_ROWS)})(?:_p(?P<port>\d))?(?!\w)"
 _VALUE = r"(?:\w++\(\d+\)|true|false|[+-]?\d[\w.]*(?:,\d{3}(?![\d,]))?)"
 _ROW = re.compile(
-    rf"""{_NAME}(?:["']?[ \t]*+(?:<==)?[ \t:=;,|"]*+|(?:[ \t]*<==|:)?[ \t]*\n\s*+)"""
+    rf"""{_NAME}(?:["']?[ \t]*+(?:<==)?[ \t:=;,|"]*+|(?:[ \t]*+<==|:)?[ \t]*+\n\s*+)"""
     rf"""(?P<values>{_VALUE}(?:[ \t;,|"]++{_VALUE})*)""",
     re.I,
 )
-_ECHO = re.compile(r"^[ \t]*+echo[ \t]+(\S+)[ \t]*>[ \t]*(.*?)['\"]?[ \t]*$", re.M)
+_ECHO = re.compile(r"^[ \t]*+echo[ \t]+(\S+)[ \t]*>[ \t]*+(.*[^'\"\s])", re.M)
 _DEVICE = re.compile(
-    r"(?im)^\W{0,9}device #\d+|^\W{0,9}device:[ \t;,]+([^\s;,\"]+)|mlxconfig\b.{0,20}? -d (\S+)"
-    r"|/class/net/([^/\n]+)/|/mlx5/([^/\n]+)/cc_params"
+    r"(?im)^(?:[\w.-]++: )?[^\w\n]{0,9}(?:device #\d+|(?:pci )?device:[ \t;,]++([^\s;,\"]+))"
+    r"|mlxconfig\b.{0,20}? (?:-d|--dev) ['\"]?([\w/.:-]+)|/class/net/([^/\n]+)/"
+    r"|(?<![^/\s])([^/\s]++)/(?:ecn/roce_|cc_params)"
 )
+_PROMPT = re.compile(r"\w@([\w.-]+)")
+_PREFIX = re.compile(rf"(?i)([\w.-]++): [\s*]*+(?:{_NAME}|device\b|/sys/)")  # as pdsh prints it
 
 
-class Port(NamedTuple):
-    device: str  # empty if the dump does not name it
+@dataclass(eq=False)
+class Port:
+    """What one port holds, as the card writes it. mlxconfig and sysfs hold separate values."""
+
+    source: str
+    server: str  # empty, like `device`, if the dump does not name it
+    device: str
     number: int
+    tool: str  # mlxconfig or sysfs, which debugfs counts as
+    repeat: int  # how often the file showed such a port before: those are other servers'
+    held: dict[str, int] = field(default_factory=dict)
+    pending: dict[str, int] = field(default_factory=dict)  # other values, at the next boot
+    words: dict[str, str] = field(default_factory=dict)  # each row as the file spells it
+
+    @property
+    def is_debugfs(self) -> bool:
+        return any(DEBUGFS.get(row) == word for row, word in self.words.items())
+
+    @property
+    def carries_roce(self) -> bool:
+        return self.held.get("link_type") != 1 and self.held.get("roce_control") != 1
 
 
 @dataclass(frozen=True)
 class Dump:
-    """What each port holds now, as the card writes it. mlxconfig and sysfs hold separate values."""
-
     source: str
-    tool: Literal["mlxconfig", "sysfs"]
-    ports: dict[Port, dict[str, int]]
+    ports: tuple[Port, ...]
     next_boot_only: bool = False
-    pending: dict[Port, dict[str, int]] = field(default_factory=dict)  # other values at Next Boot
-
-    def knobs(self) -> dict[str, float]:
-        """Those of the first port."""
-        held: dict[str, int] = {}
-        differing = {}
-        for port in sorted(self.ports, key=lambda port: port.number):
-            for name, value in self.ports[port].items():
-                if name in BY_PARAMETER and held.setdefault(name, value) != value:
-                    differing[name] = value
-        if differing:
-            names = ", ".join(differing)
-            warn(f"{self.source}: its ports or cards differ in {names}; the first is simulated")
-        return {BY_PARAMETER[name].name: knob_value(name, value) for name, value in held.items()}
-
-    def cnp_gap(self) -> dict[str, str]:
-        """The NIC behaviour that the dump settles, if it does."""
-        first = next((held[_GAP] for held in self.ports.values() if _GAP in held), 0)
-        return {"cnp_gap": {1: "port", 2: "queue-pair"}[first]} if first in (1, 2) else {}
-
-    def cautions(self) -> tuple[str, ...]:
-        found = [
-            f"The NIC dump shows {text}"
-            for held in self.ports.values()
-            for name, (assumed, text) in _ASSUMED.items()
-            if held.get(name, assumed) != assumed
-        ]
-        found += filter(None, map(_turned_off, self.ports.values()))
-        return (*dict.fromkeys(found), *[NEXT_BOOT] * self.next_boot_only)
 
 
-def _turned_off(held: dict[str, int]) -> str:
-    off = {prio: "ROCE_CC_PRIO_MASK" for prio in range(8) if not held.get(_MASK, 255) >> prio & 1}
-    off |= {int(name[-1]): name[:-2] for name in held if "/enable/" in name and not held[name]}
-    if not off:
-        return ""
-    where = "every priority" if len(off) == 8 else f"priority {', '.join(map(str, sorted(off)))}"
-    return (
-        f"The NIC dump shows DCQCN turned off for {where}, by "
-        f"{' and '.join(dict.fromkeys(off.values()))}. Senders there never slow, as under the "
-        "preset pfc-only, but the forecast has DCQCN on."
-    )
+class _Row(NamedTuple):
+    line: int | None
+    server: str
+    device: str
+    word: str
+    number: str | None  # of the port, as mlxconfig adds it
+    values: list[str]  # default, current and next boot; or one of them
 
 
 def knob_value(parameter: str, held: int) -> float:
@@ -125,58 +113,129 @@ def is_dump(text: str) -> bool:
     return re.search(_NAME, text, re.I) is not None
 
 
-def read_dump(path: PathLike) -> Dump:
-    text = read_text(path)
-    rows = _json_rows(path) if '"tlv_configuration"' in text else _text_rows(text)
-    ports: dict[Port, dict[str, int]] = defaultdict(dict)
-    pending: dict[Port, dict[str, int]] = defaultdict(dict)
-    columns = set()
-    for line, port, name, values in rows:
-        with at(path, line):
-            held = [_held(name, each) for each in values]
-        current = held[1] if len(held) == 3 else held[0]  # default, current, next boot
-        if ports[port].setdefault(name, current) != current:
-            warn(f"{path}: {name} has two values for one port; the first is read")
-        columns.add(len(held))
-        if len(held) == 3 and held[2] != current and name in BY_PARAMETER:
-            pending[port][name] = held[2]
-    if not any(name in BY_PARAMETER for held in ports.values() for name in held):
-        with at(path):
+def read_dump(path: PathLike, fabric: Fabric) -> Dump:
+    """A port's server is the fabric's that the text names before it, or else the file's name."""
+    text, servers = read_text(path), _servers(fabric)
+    rows = list(_json_rows(path) if '"tlv_configuration"' in text else _text_rows(text, servers))
+    in_path, card = _server_in(Path(path), servers), re.search(r"mlx5_\d+", Path(path).stem)
+    ports = _ports(
+        str(path),
+        [
+            row._replace(
+                server=row.server if row.server in servers_of(fabric) else in_path or row.server,
+                device=card[0] if card and not is_named(row.device) else row.device,
+            )
+            for row in rows
+        ],
+    )
+    with at(path):
+        if not any(port.held.keys() - {"link_type", *_OF_THE_CARD} for port in ports):
             raise InputError("no DCQCN parameter has a value; paste all of `mlxconfig -e -d DEV q`")
-    if names := ", ".join(dict.fromkeys(name for held in pending.values() for name in held)):
-        warn(f"{path}: {names} will change at the next boot; what runs now is read")
-    by_mlxconfig = re.search(r"(?i)_p\d\b", text) is not None
-    next_boot = 3 not in columns and re.search(r"(?i)next[ _\t](boot|value)", text) is not None
-    tool: Literal["mlxconfig", "sysfs"] = "mlxconfig" if by_mlxconfig else "sysfs"
-    return Dump(Path(path).name, tool, dict(ports), next_boot, dict(pending))
+        if not (ports := [port for port in ports if port.carries_roce]):
+            raise InputError("by LINK_TYPE or ROCE_CONTROL, no port of this dump carries RoCE")
+    is_extended = any(len(row.values) == 3 for row in rows)
+    next_boot = not is_extended and re.search(r"(?i)next[ _\t](boot|value)", text) is not None
+    return Dump(str(path), tuple(ports), next_boot)
 
 
-Row = tuple[int | None, Port, str, list[str]]  # its line, port, parameter and columns
+def _ports(source: str, rows: list[_Row]) -> list[Port]:
+    """A file that gives a port two values is of several servers, and a repeated row begins one."""
+    read, values = [], defaultdict(set)
+    for row in rows:
+        name = _ROWS[row.word.lower()]
+        tool = "mlxconfig" if row.number or name in _OF_THE_CARD else "sysfs"
+        key = row.server, row.device, 0 if name in _OF_THE_CARD else int(row.number or 1), tool
+        with at(source, row.line):
+            held = [_held(name, each) for each in row.values]
+            now, later = held[1:] if len(held) == 3 else held[:1] * 2
+            values[key, name].add(now)
+            if row.server and len(values[key, name]) > 1:
+                raise InputError(f"{row.word} has two values for one port of {row.server}")
+        read.append((key, name, row.word, now, later))
+    is_of_several = any(len(each) > 1 for each in values.values())
+    shown: dict[tuple, list[Port]] = defaultdict(list)
+    for key, name, word, now, later in read:
+        repeats = shown[key]
+        if not repeats or (is_of_several and name in repeats[-1].held and not key[0]):
+            repeats.append(Port(source, *key, len(repeats)))
+        port = repeats[-1]
+        port.held[name], port.words[name] = now, word
+        port.pending |= {name: later} if later != now else {}
+    ports = [port for repeats in shown.values() for port in repeats if port.number]
+    for port in ports:
+        cards = shown.get((port.server, port.device, 0, "mlxconfig"), [])
+        for card in cards[port.repeat : port.repeat + 1]:
+            port.held, port.words = card.held | port.held, card.words | port.words
+    return ports
 
 
-def _text_rows(text: str) -> Iterator[Row]:
+def is_named(device: str) -> bool:
+    return bool(device) and not device.startswith("#")
+
+
+@lru_cache(maxsize=4)
+def _servers(fabric: Fabric) -> Devices:
+    return Devices(name for name in servers_of(fabric) if not name.isdigit())
+
+
+def _server_in(path: Path, servers: Devices) -> str:
+    """As in `gpu-07.txt`, `nics_gpu-07_mlx5_0.txt` or `gpu-07/nics.txt`."""
+    for name in (path.stem, path.absolute().parent.name):
+        words = list(re.finditer(r"[^\W_]+", name))[:16]
+        spans = (
+            name[words[i].start() : words[j - 1].end()]
+            for i, j in combinations(range(len(words) + 1), 2)
+        )
+        found = sorted({*filter(None, map(servers.find, spans))}, key=len)
+        if found and all(each in found[-1] for each in found):
+            return found[-1]
+    return ""
+
+
+def _servers_by_line(text: str, servers: Devices) -> Iterator[str]:
+    """A prompt, a heading or a line's prefix names the server of what follows."""
+    server, find = "", cache(servers.find)
+    for line in text.split("\n"):
+        prompt = _PROMPT.search(line)
+        rest = line[prompt.end() :] if prompt else line
+        if named := {*filter(None, map(find, re.findall(r"\w[\w.-]*", rest)))}:
+            server = named.pop() if len(named) == 1 else ""
+        elif re.search(r"\b(ssh|pdsh|clush|ansible)\b", rest):
+            server = ""
+        elif host := prompt or _PREFIX.match(line):
+            server = find(host[1]) or host[1]
+        yield server
+
+
+def _text_rows(text: str, servers: Devices) -> Iterator[_Row]:
+    server_at = list(_servers_by_line(text, servers))
     text = _ECHO.sub(r"\2 \1", re.sub(r"(?m)^[ \t]*#.*", "", text))
-    marks = list(_DEVICE.finditer(text))
-    starts = [mark.start() for mark in marks]
-    devices = ["", *(next(filter(None, mark.groups()), f"#{i}") for i, mark in enumerate(marks))]
     line_starts = [match.end() for match in re.finditer("\n", text)]
-    for match in _ROW.finditer(text):
-        port = Port(devices[bisect(starts, match.start())], int(match["port"] or 1))
-        name = _NAMES.get(match["name"].lower(), match["name"].lower())
-        values = re.findall(_VALUE, match["values"], re.I)
-        yield bisect(line_starts, match.start()) + 1, port, name, values
+    device_of: dict[str, str] = {}  # pdsh mixes its servers' lines
+    has_rows: dict[str, bool] = {}
+    matches = sorted([*_DEVICE.finditer(text), *_ROW.finditer(text)], key=re.Match.start)
+    for place, match in enumerate(matches):
+        line = bisect(line_starts, match.start())
+        server = server_at[line]
+        if match.re is _ROW:
+            values = re.findall(_VALUE, match["values"], re.I)
+            device = device_of.get(server, "")
+            yield _Row(line + 1, server, device, match["name"], match["port"], values)
+        elif match.lastindex or has_rows.get(server):  # `Device #1` follows a command that names it
+            device_of[server] = match[match.lastindex] if match.lastindex else f"#{place}"
+        has_rows[server] = match.re is _ROW
 
 
-def _json_rows(path: PathLike) -> Iterator[Row]:
+def _json_rows(path: PathLike) -> Iterator[_Row]:
     document: Any = read_json(path)
     try:
         for place, card in enumerate(document.values()):
             for key, row in card["tlv_configuration"].items():
                 if match := re.fullmatch(_NAME, key, re.I):
-                    port = Port(str(card.get("device", f"#{place}")), int(match["port"] or 1))
                     columns = ["current", "current"] * ("current_value" in row) + ["next"]
                     values = [str(row[f"{column}_value"]) for column in columns]
-                    yield None, port, _NAMES[match["name"].lower()], values
+                    device = str(card.get("device", f"#{place}"))
+                    yield _Row(None, "", device, match["name"], match["port"], values)
     except (AttributeError, KeyError, TypeError):
         with at(path):
             raise InputError("this is not as `mlxconfig -j FILE q` writes it") from None
@@ -190,18 +249,3 @@ def _held(name: str, text: str) -> int:
     if not (low <= held <= high or (name, held) == ("rpg_byte_reset", 0)):
         raise InputError(f"{name} = {text} is outside {low:,.0f} to {high:,.0f}, the model's range")
     return held
-
-
-def with_nics(scenario: Scenario, dumps: Sequence[Dump]) -> Scenario:
-    """The scenario with these dumps' NICs as they are set."""
-    for dump in dumps:
-        for caution in dump.cautions():
-            warn(caution)
-        with at(dump.source):
-            scenario = scenario.replace(
-                setting=scenario.setting.overlaid(dump.knobs(), scenario),
-                nic=scenario.nic.replace(**dump.cnp_gap()),
-                cautions=scenario.cautions + dump.cautions(),
-                sources=scenario.sources,
-            )
-    return scenario

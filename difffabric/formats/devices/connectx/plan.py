@@ -1,194 +1,255 @@
 """What must change on each NIC of a server to give it a setting, and to take it back."""
 
-import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from difffabric.control.setting import Setting
-from difffabric.errors import warn
-from difffabric.fabric.names import natural_order
-from difffabric.fabric.topology import Fabric, Kind
+from difffabric.control.setting import OTHER_NICS, Setting
+from difffabric.errors import InputError, warn
+from difffabric.fabric.nics import EVERY_NIC, NicPort, servers_of
 from difffabric.formats.devices.connectx.commands import (
     Held,
+    in_debugfs,
     save_commands,
     set_commands,
     verify_commands,
 )
-from difffabric.formats.devices.connectx.dump import BY_PARAMETER, Dump, Port, knob_value, limits
+from difffabric.formats.devices.connectx.dump import BY_PARAMETER, Dump, knob_value, limits
+from difffabric.formats.devices.connectx.placing import Ports, by_server
+from difffabric.formats.devices.connectx.targets import Change, changes_of, is_another_makers
 from difffabric.formats.devices.grids import on_grid
-from difffabric.formats.devices.plan import Plan, Target, comment, script, some
+from difffabric.formats.devices.plan import Plan, Target, comment, shell_script, some
 from difffabric.scenario import Scenario
+from difffabric.unmodelled import not_modelled
 
-_MLXCONFIG_MAX_RATE = 131_071
-_NOTES = {
+# All that a card holds, unless it has 32-bit fields (mstflint's parameter database).
+_NARROW = {name: 131_071 for name, knob in BY_PARAMETER.items() if knob.unit == "Mb/s"}
+_NARROW["rpg_byte_reset"] = 32_767
+_HOW = {
     "mlxconfig": "As root. Takes effect after a firmware reset or a reboot.",
     "sysfs": "As root. Needs NVIDIA's driver stack, and is lost at reboot.",
+    "debugfs": "As root. Needs debugfs mounted, and is lost at reboot.",
 }
 _LEGACY = "The knobs may do nothing while ROCE_CC_LEGACY_DCQCN is false."
 
 
-def nic_plans(
-    scenario: Scenario,
-    setting: Setting,
-    tool: str,
-    target: Target,
-    dumps: Sequence[Dump],
-    stated: Mapping[str, Any],
-) -> list[Plan]:
-    """A plan for each server whose dumps were given, or one for all.
-
-    `stated` are knobs that the user says every port holds, though no dump shows them.
-    """
-    if setting.window:
-        warn("the setting has window = 1, which a ConnectX has no parameter for")
-    if others := [dump.source for dump in dumps if dump.tool != tool]:
+def nic_plans(scenario: Scenario, setting: Setting, tool: str, target: Target) -> list[Plan]:
+    """A plan for each server. Those of one file that need the same commands share one."""
+    _check_makers(scenario, target)
+    if "window" in target.knobs and (setting.window or setting.own_values("window")):
+        not_modelled("window", "the setting has window = 1, and a ConnectX has no such parameter")
+    dumps = [each for each in scenario.sources if isinstance(each, Dump) and each.ports]
+    if others := [each.source for each in dumps if all(port.tool != tool for port in each.ports)]:
         warn(f"{some(others)} does not show what {tool} holds, so it gives no way back")
-    servers = _by_server([dump for dump in dumps if dump.tool == tool])
-    return [_plan(scenario, setting, tool, target, each, stated) for each in servers or [[]]]
-
-
-def _by_server(dumps: Sequence[Dump]) -> list[list[Dump]]:
-    """Dumps of different NICs are of one server; a NIC's name again begins another."""
-    servers: list[list[Dump]] = []
-    for dump in dumps:
-        if not servers or any(dump.ports.keys() & each.ports for each in servers[-1]):
-            servers.append([])
-        servers[-1].append(dump)
-    return servers
-
-
-def _plan(
-    scenario: Scenario,
-    setting: Setting,
-    tool: str,
-    target: Target,
-    dumps: list[Dump],
-    stated: Mapping[str, Any],
-) -> Plan:
-    dumped = {port: held for dump in dumps for port, held in dump.ports.items()}
-    ports, assumed = _ports(scenario.fabric, tool, target, list(dumped))
-    in_dumps = _in_dumps(ports, list(dumped))
-    before = {port: _held(stated, tool) | dumped.get(in_dumps[port], {}) for port in ports}
-    apply = _changes(scenario, setting, tool, before)
-    # The change needs a reset, which would also bring in whatever else waits for the next boot.
-    pending = {port: held for dump in dumps for port, held in dump.pending.items()}
-    kept = {port: pending.get(in_dumps[port], {}) for port in ports if any(apply.values())}
-    for port, names in kept.items():
-        apply[port] = {name: before[port][name] for name in names} | apply[port]
-    if dumped and not any(each in dumped for each in in_dumps.values()):
-        warn(
-            f"the plan is for {some([*dict.fromkeys(port.device for port in ports)])}, and "
-            f"{dumps[0].source} shows none of them: dump every NIC, or name the ones to change"
+    planner, alike = _Planner(scenario, setting, tool, target), defaultdict(list)
+    for server in planner.servers(by_server(dumps, tool)):
+        commands = planner.commands(server)
+        alike[repr(commands), *(port.source for port in server.dumped[:1])].append(
+            (server, commands)
         )
-    back = {port: {k: before[port][k] for k in apply[port] if k in before[port]} for port in ports}
-    devices = list(dict.fromkeys(port.device for port in ports))
-    sources = some([dump.source for dump in dumps]) or "--current"
-    subject = f"{some(devices, 16)} of " + (
-        f"the server of {sources}, and of those set alike" if dumps else "every server"
-    )
-    notes = [f"For {subject}. {_NOTES[tool]}"]
-    notes += ["The NICs' names are assumed: check them with ibdev2netdev."] * assumed
-    notes += ["It also cancels other values that wait for the next boot."] * any(kept.values())
-    notes += _what_is_new(scenario, setting) * (not all(before.values()))
-    notes += [each for each in scenario.cautions if each.startswith("The NIC dump")] or [_LEGACY]
-    lost = [
-        f"NOT RESTORED on {port.device}, port {port.number}, as nothing shows what it held: "
-        + ", ".join(name for name in apply[port] if name not in back[port])
-        for port in ports
-        if len(back[port]) < len(apply[port])
-    ]
-    is_known = any(before.values())
-    if is_known and lost:
-        warn(f"--current lacks values of {len(lost)} of {len(ports)} ports: no way back for those")
-    way_back = [comment(each) for each in (f"Back to {sources}. {_NOTES[tool]}", *lost)]
-    return Plan(
-        name=Path(dumps[0].source).stem if dumps else "",
-        subject=subject,
-        save=save_commands(tool, devices),
-        apply={".sh": script(*map(comment, notes), *set_commands(tool, apply))},
-        verify=verify_commands(tool, apply),
-        way_back={".sh": script(*way_back, *set_commands(tool, back))} if is_known else {},
-    )
+    return [planner.plan([server for server, _ in each], *each[0][1]) for each in alike.values()]
 
 
-def _ports(
-    fabric: Fabric, tool: str, target: Target, dumped: list[Port]
-) -> tuple[list[Port], bool]:
-    """The ports to change, and whether their devices' names are only the usual ones."""
-    cabled = np.flatnonzero(fabric.is_nic & (fabric.kind[fabric.port_peer] != Kind.NVSWITCH))
-    links = Counter(fabric.port_node[cabled].tolist())
-    nics = max(Counter(fabric.device_names[host] for host in links).values(), default=1)
-    ports_a_nic = min(max(links.values(), default=1), 2)
-    named = {fabric.names[host].partition("/")[2] for host in links if fabric.names}
-    named |= {fabric.interfaces[port] for port in cabled if fabric.interfaces}
-    usable = r"mlx5_\w+" if tool == "mlxconfig" else r"(eth|en|rdma|roce|rail)\w*"
-    in_fabric = sorted((name for name in named if re.fullmatch(usable, name)), key=natural_order)
-    in_dumps = [name for name in dict.fromkeys(port.device for port in dumped) if _is_name(name)]
-    if tool == "sysfs":  # there each port is an interface of its own
-        known = target.interfaces or in_fabric or in_dumps * (len(in_dumps) >= nics * ports_a_nic)
-        names = known or [f"eth{i}" for i in range(nics * ports_a_nic)]
-        return [Port(name, 1) for name in dict.fromkeys(names)], not known
-    known = target.devices or in_dumps * (len(in_dumps) >= nics) or in_fabric
-    numbers = target.ports or sorted({port.number for port in dumped})
-    if not numbers:
-        numbers = [1] if in_fabric else list(range(1, ports_a_nic + 1))
-    names = known or [f"mlx5_{i}" for i in range(nics)]
-    return [Port(name, n) for name in dict.fromkeys(names) for n in numbers], not known
+def _check_makers(scenario: Scenario, target: Target) -> None:
+    cabled = {nic.interface for nics in servers_of(scenario.fabric).values() for nic in nics}
+    if not cabled:
+        raise InputError("the fabric has no NIC, so there is nothing to export")
+    given = [*target.devices, *target.interfaces]
+    for name in sorted(filter(is_another_makers, {*cabled, *given})):
+        cause = f"the plan is for a ConnectX, and {name} is another kind of NIC"
+        if name in given or all(map(is_another_makers, cabled)):
+            raise InputError(f"{cause}; only the switches' plans can be written")
+        if not given:
+            not_modelled(name, cause, "name the others with --device or --interface")
 
 
-def _is_name(device: str) -> bool:
-    return bool(device) and not device.startswith("#")
+@dataclass(frozen=True)
+class _Server:
+    """One server, or several of which the same is known."""
+
+    name: str
+    subject: str
+    nics: list[NicPort]
+    dumped: Ports
 
 
-def _in_dumps(ports: list[Port], dumped: list[Port]) -> dict[Port, Port]:
-    """What the dumps call each port. A dump of one unnamed NIC serves only a plan for one NIC."""
-    devices, names = ({port.device for port in each} for each in (ports, dumped))
-    if len(devices) == len(names) == 1 and not _is_name(*names):
-        return {port: port._replace(device=dumped[0].device) for port in ports}
-    return {port: port for port in ports}
+@dataclass(frozen=True)
+class _Planner:
+    scenario: Scenario
+    setting: Setting
+    tool: str
+    target: Target
 
+    @cached_property
+    def now(self) -> Setting:
+        return self.scenario.at_nics(self.scenario.setting)
 
-def _what_is_new(scenario: Scenario, setting: Setting) -> list[str]:
-    """A NIC with no dump gets every knob, so a reviewer must be told which are the change."""
-    new, now = setting.to_dict(), scenario.setting.to_dict()
-    names = [name for name, knob in BY_PARAMETER.items() if new[knob.name] != now[knob.name]]
-    return [
-        f"Only {', '.join(names)} differ{'s' * (len(names) == 1)} from today's setting."
-        if names
-        else "No NIC knob differs from today's setting.",
-        "A NIC with no dump gets every knob, as the forecast assumed it.",
-    ]
+    @cached_property
+    def new(self) -> Setting:
+        return self.scenario.at_nics(self.setting)
 
+    @cached_property
+    def stated(self) -> dict[str, Any]:
+        """Knobs that the user says the NICs hold, though no dump shows them."""
+        given = [each for each in self.scenario.sources if isinstance(each, dict)]
+        return {name: value for each in given for name, value in each.items()}
 
-def _changes(scenario: Scenario, setting: Setting, tool: str, before: Held) -> Held:
-    """A port with a dump gets what differs from it. Any other gets every knob that was scored."""
-    new, now = setting.to_dict(), scenario.setting.to_dict()
-    scored = {name for name in new if name in scenario.nic.knobs or new[name] != now[name]}
-    changes = {}
-    for port, held in before.items():
-        today = now | {
-            BY_PARAMETER[name].name: knob_value(name, value)
-            for name, value in held.items()
-            if name in BY_PARAMETER
+    def servers(self, dumped: Sequence[Ports]) -> Iterator[_Server]:
+        """A dump that names no server of the fabric may be of any that has none of its own."""
+        servers = {
+            server: usable
+            for server, nics in servers_of(self.scenario.fabric).items()
+            if (usable := [nic for nic in nics if not is_another_makers(nic.interface)])
         }
-        differing = {name: new[name] for name in scored if not held or new[name] != today[name]}
-        changes[port] = {k: v for k, v in _held(differing, tool).items() if held.get(k) != v}
-    return changes
+        every, named = servers_of(self.scenario.fabric), {ports[0].server for ports in dumped}
+        rest = self._alike({k: nics for k, nics in servers.items() if k not in named})
+        for ports in dumped:
+            if (server := ports[0].server) in servers:
+                yield _Server(server, server, servers[server], ports)
+        unplaced = [ports for ports in dumped if ports[0].server not in every]
+        for ports in unplaced:
+            file = Path(ports[0].source)
+            subject = ports[0].server or f"the server of {file.name}"
+            for names in rest or self._alike(servers)[:1]:
+                among = f" among {some(names)}" * (len(rest) > 1 or len(servers) < len(every))
+                name = ports[0].server or file.stem
+                yield _Server(
+                    name, f"{subject}, and those set alike{among}", servers[names[0]], ports
+                )
+        # The others' values are unknown, but their cards are taken to be like the dumped ones.
+        like = [replace(port, held={}, pending={}) for ports in dumped[:1] for port in ports]
+        for names in () if unplaced else rest:
+            subject = "every server" if len(names) == len(every) else some(names)
+            name = "others" if dumped and len(rest) == 1 else names[0]
+            yield _Server(name, subject, servers[names[0]], like)
+
+    def _alike(self, servers: Mapping[str, list[NicPort]]) -> list[list[str]]:
+        """Those whose NICs have the same names, and hold and need the same values."""
+        alike = defaultdict(list)
+        by_nic = [self.new[knob] for knob, _ in self.setting.nics if knob in self.target.knobs]
+        by_nic += [self.now[knob] for knob, _ in self.scenario.setting.nics if knob in self.stated]
+        for server, nics in servers.items():
+            key = [(nic.interface, *(values[nic.port] for values in by_nic)) for nic in nics]
+            alike[tuple(key)].append(server)
+        return list(alike.values())
+
+    def commands(self, server: _Server) -> tuple[Held, Held, list[str]]:
+        """The values to write, those to write back, and notes."""
+        hosts = {self.scenario.fabric.port_node[nic.port] for nic in server.nics}
+        interfaces = [nic.interface for nic in server.nics]
+        changes, notes = changes_of(self.tool, self.target, interfaces, len(hosts), server.dumped)
+        apply, back = {}, {}
+        for change in changes:
+            key, nics = change[:2], [server.nics[i] for i in change.nics]
+            apply[key], back[key] = self._values(change, nics)
+        # The change needs a reset, which would also bring in whatever else waits for the next boot.
+        for change in changes if any(apply.values()) else ():
+            if (port := change.dumped) and port.pending:
+                kept = {name: port.held[name] for name in port.pending}
+                for values in (apply, back):
+                    values[change[:2]] = kept | values[change[:2]]
+                notes.append("It also cancels other values that wait for the next boot.")
+        if any(port.held for port in server.dumped) and not any(each.dumped for each in changes):
+            devices, file = (
+                [*dict.fromkeys(each.device for each in changes)],
+                server.dumped[0].source,
+            )
+            warn(
+                f"the plan is for {some(devices)}, and {Path(file).name} shows none of them: "
+                "dump every NIC, or name the ones to change"
+            )
+        off = {*self.scenario.nic.ignore_cnps} & {EVERY_NIC, *(nic.name for nic in server.nics)}
+        notes += ["DCQCN is off for RoCE's priority, and the plan does not turn it on."] * bool(off)
+        if not all(each.dumped and "roce_cc_legacy_dcqcn" in each.dumped.held for each in changes):
+            notes.append(_LEGACY)
+        is_known = self.stated or any(each.dumped and each.dumped.held for each in changes)
+        return apply, back if is_known else {}, list(dict.fromkeys(notes))
+
+    def _values(self, change: Change, nics: list[NicPort]) -> tuple[dict[str, int], dict[str, int]]:
+        held = change.dumped.held if change.dumped else {}
+        is_whole = all(knob.name in self.target.knobs for knob in BY_PARAMETER.values())
+        apply: dict[str, int] = {}
+        back: dict[str, int] = {}
+        for parameter, knob in BY_PARAMETER.items():
+            if (name := knob.name) not in self.target.knobs:
+                continue
+            (new, *others), now = (_at(each, name, nics) for each in (self.new, self.now))
+            if others:
+                raise InputError(
+                    f"{name} differs between the NICs of {nics[0].server}, and nothing says which "
+                    f"of them {change.device} is: name them in the cabling as {self.tool} does"
+                )
+            old = self._stated(name, nics[0])
+            old = knob_value(parameter, held[parameter]) if parameter in held else old
+            # A whole setting, or one by NIC, also has values that nobody meant to change.
+            is_idle = is_whole and (bool(held) or name not in self.scenario.nic.knobs)
+            is_unmeant = np.ndim(self.new[name]) or (is_idle and old is None)
+            if new == old or ([new] == now and is_unmeant):
+                continue
+            value, before = self._as_held(parameter, new, held), held.get(parameter)
+            if before is None and old is not None:
+                before = self._as_held(parameter, old, held)
+            if value != before:
+                apply[parameter] = value
+                back |= {} if before is None else {parameter: before}
+        return apply, back
+
+    def _stated(self, knob: str, nic: NicPort) -> float | None:
+        value = self.stated.get(knob)
+        return value.get(nic.name, value.get(OTHER_NICS)) if isinstance(value, dict) else value
+
+    def _as_held(self, parameter: str, value: float, held: Mapping[str, int]) -> int:
+        low, high = limits(parameter)
+        if parameter == "rpg_byte_reset" and value == high:
+            return 0  # off
+        is_wide = any(held.get(name, 0) > most for name, most in _NARROW.items())
+        is_capped = self.tool == "mlxconfig" or parameter == "rpg_byte_reset"
+        if is_capped and not is_wide and round(value) > _NARROW.get(parameter, np.inf):
+            raise InputError(
+                f"{BY_PARAMETER[parameter].name} = {value:,.0f} is above {_NARROW[parameter]:,}, "
+                f"the limit of {parameter.upper()} unless a dump shows that the card holds more"
+            )
+        value = (1 - value) * 1024 if parameter == "dce_tcp_g" else value
+        return on_grid(parameter, value, 1 if parameter == "rpg_threshold" else low, high)
+
+    def plan(self, servers: list[_Server], apply: Held, back: Held, notes: Collection[str]) -> Plan:
+        devices = list(dict.fromkeys(device for device, _ in apply))
+        subject = (
+            f"{some(devices, 16)} of {some([*dict.fromkeys(each.subject for each in servers)], 64)}"
+        )
+        how = _HOW["debugfs" if self.tool == "sysfs" and in_debugfs(devices[0]) else self.tool]
+        doubts = [each for each in self.scenario.cautions if each.startswith("The NIC dump")]
+        lost = [
+            f"NOT RESTORED on {device}, port {number}, as nothing shows what it held: "
+            + ", ".join(names)
+            for (device, number), values in back.items()
+            if (names := [name for name in apply[device, number] if name not in values])
+        ]
+        if lost:
+            warn(f"--current lacks values of {len(lost)} of {len(apply)} ports: no way back there")
+        files = sorted(
+            {Path(port.source).name for each in servers for port in each.dumped if port.held}
+        )
+        there = map(comment, (f"For {subject}. {how}", *notes, *doubts))
+        again = map(comment, (f"Back to {some(files) or '--current'}, for {subject}. {how}", *lost))
+        return Plan(
+            name=servers[0].name,
+            subject=subject,
+            save=save_commands(self.tool, devices),
+            saved_as="nics.txt",
+            apply={".sh": shell_script(*there, *set_commands(self.tool, apply))},
+            verify=verify_commands(self.tool, apply),
+            way_back={".sh": shell_script(*again, *set_commands(self.tool, back))} if back else {},
+        )
 
 
-def _held(knobs: Mapping[str, Any], tool: str) -> dict[str, int]:
-    """Knobs as the card holds them, by parameter."""
-    held = {}
-    for parameter, knob in BY_PARAMETER.items():
-        if knob.name in knobs:
-            value = (1 - knobs["g"]) * 1024 if knob.name == "g" else knobs[knob.name]
-            low, high = limits(parameter)
-            low = 1 if parameter == "rpg_threshold" else low
-            high = _MLXCONFIG_MAX_RATE if (knob.unit, tool) == ("Mb/s", "mlxconfig") else high
-            off = parameter == "rpg_byte_reset" and value == high
-            held[parameter] = 0 if off else on_grid(parameter, value, low, high)
-    return held
+def _at(setting: Setting, knob: str, nics: Sequence[NicPort]) -> list[float]:
+    """The knob's distinct values on these NICs."""
+    values = np.asarray(setting[knob])
+    held = values[[nic.port for nic in nics]] if values.ndim else values
+    return [float(str(each)) for each in np.unique(held)]
