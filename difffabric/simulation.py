@@ -22,6 +22,7 @@ from difffabric.engine.results import Result, summarize
 from difffabric.engine.types import Gradient, Model, Outcome, Run, Skipping, Totals
 from difffabric.errors import InputError, unknown
 from difffabric.scenario import Scenario, check_scenario
+from difffabric.unmodelled import refusal
 
 Given = Setting | str | Mapping[str, Any]  # a preset's name, or changes to the current setting
 Report = Callable[[float], None]
@@ -85,7 +86,10 @@ def simulate(
         result = result.replace(series=series.until(result.series, float(result.elapsed_us)))
     if model.origin:
         result = padding.restored(result if is_traced else jax.device_get(result), model)
-    return result.replace(scenario=scenario).precise()
+    result = result.replace(scenario=scenario)
+    if not is_traced:
+        _refuse_what_is_not_modelled(result, setting, law)
+    return result.precise()
 
 
 def model_of(scenario: Scenario, padded: bool = False) -> Model:
@@ -120,6 +124,13 @@ def under_law(scenario: Scenario, setting: Setting) -> Scenario:
         usual = scenario.setting.overlaid({"law": setting.law}, scenario)
         known[setting.law] = scenario.replace(setting=usual)
     return known[setting.law]
+
+
+def _refuse_what_is_not_modelled(result: Result, setting: Setting, law: RateLaw) -> None:
+    if (outcome := int(result.outcome)) == Outcome.INVALID:
+        setting.check(law.knobs)
+    if outcome == Outcome.WATCHDOG:
+        raise refusal("watchdog", result.status, "mend the cause of the pause")
 
 
 def _lacks_room(result: Result) -> bool:

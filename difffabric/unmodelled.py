@@ -42,11 +42,15 @@ def not_modelled(name: str, cause: str, way_on: str = "") -> None:
     the model lacks, and `way_on` what the user could do for a right result.
     """
     if not is_ignored(name):
-        ways = [way_on] * bool(way_on) + [f"pass --ignore {quote(name)} to go on without it"]
-        raise InputError(f"{cause}; {', or '.join(ways)}")
+        raise refusal(name, cause, way_on)
     warn(sentence := f"Ignored as asked: {cause}.")
     for each in _requests.get():
         each.left_out.append(sentence)
+
+
+def refusal(name: str, cause: str, way_on: str = "") -> InputError:
+    ways = [way_on] * bool(way_on) + [f"pass --ignore {quote(name)} to go on without it"]
+    return InputError(f"{cause}; {', or '.join(ways)}")
 
 
 def names_of(given: str | Iterable[str]) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -57,7 +58,7 @@ def run_concurrently(tasks: Sequence[Callable[..., Any]]) -> list[Any]:
         return [task() for task in tasks]
     pool = ThreadPoolExecutor(1)
     try:
-        others = [pool.submit(task) for task in tasks[1:]]
+        others = [pool.submit(copy_context().run, task) for task in tasks[1:]]
         return [tasks[0](), *(each.result() for each in others)]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

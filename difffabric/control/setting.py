@@ -30,6 +30,7 @@ Value = Any  # a float array: NumPy's, JAX's or a tracer
 OwnValues = tuple[tuple[str, tuple[tuple[str, float], ...]], ...]  # by knob, and then by NIC
 
 OTHER_NICS = "other NICs"  # the key, in a knob's values by NIC, for those that are not named
+_ROUNDING = 1e-6  # of a float32
 _GROUP_FORMS: dict[By, tuple[str, str]] = {
     "speed": (r"(\d+(?:\.\d+)?)\s*g(?:bps|b/s)?", "{:g}G"),
     "tier": (r"tier[\s_-]*(\d+)", "tier {:g}"),
@@ -94,15 +95,11 @@ class Setting:
         by, groups, thresholds = _grouped({name: given[name] for name in THRESHOLDS})
         given, nics = _apart(given | thresholds)
         leaves = {k: thresholds[k] if k in thresholds else _number(k, v) for k, v in given.items()}
-        for name, knob in table.items():
-            knob.check([*leaves[name].flat, *(value for _, value in nics.get(name, ()))])
-        for low, high in zip(leaves["kmin_kb"].flat, leaves["kmax_kb"].flat, strict=True):
-            if low > high:
-                raise InputError(f"kmin_kb = {low:g} is above kmax_kb = {high:g}")
         own = {name: leaves.pop(name) for name in table if name not in KNOBS}
-        return cls(
-            **leaves, own=own, by=by, groups=groups, law=law, nics=tuple(sorted(nics.items()))
-        )
+        apart = tuple(sorted(nics.items()))
+        setting = cls(**leaves, own=own, by=by, groups=groups, law=law, nics=apart)
+        setting.check(further.values())
+        return setting
 
     @classmethod
     def preset(cls, name: str, scenario: Any) -> Self:
@@ -186,17 +183,24 @@ class Setting:
         own = {name: leaves.pop(name, value) for name, value in self.own.items()}
         return replace(self, **leaves, own=own, nics=tuple(sorted((nics | apart).items())))
 
+    def check(self, knobs: Iterable[Knob] = ()) -> None:
+        """Refuses a knob that is outside its range. `knobs` adds a rate law's own."""
+        for knob in self._knobs(knobs):
+            knob.check([*np.ravel(self[knob.name]), *self.own_values(knob.name).values()])
+        for low, high in np.broadcast(self.kmin_kb, self.kmax_kb):
+            if low > high:
+                raise InputError(f"kmin_kb = {low:g} is above kmax_kb = {high:g}")
+
     def is_valid(self, knobs: Iterable[Knob] = ()) -> jax.Array:
-        """Whether it can be run at all. Unlike the checks of `from_dict`, this takes tracers."""
-        knobs = [*KNOBS.values(), *(each for each in knobs if each.name in self.own)]
+        """`check` for the engine, whose values may be tracers, and have been rounded and scaled."""
+        knobs = self._knobs(knobs)
         values = [jnp.ravel(jnp.asarray(self[knob.name], float)) for knob in knobs]
-        least = [
-            1e-30 if k.unit == "us" and k.limits[0] > 0 else min(k.limits[0], 0) for k in knobs
-        ]
-        most = [1 if knob.name == "g" else 3e38 for knob in knobs]
-        sizes, every = [*map(len, values)], jnp.concatenate(values)
-        low, high = np.repeat([least, most], sizes, axis=1)
-        return jnp.all((every >= low) & (every <= high))
+        limits = np.array([(0, 3e38) if knob.unit == "KB" else knob.limits for knob in knobs])
+        limits += np.abs(limits) * [-_ROUNDING, _ROUNDING]
+        low, high = np.repeat(limits, [*map(len, values)], axis=0).T
+        every = jnp.concatenate(values)
+        in_order = self.kmin_kb <= self.kmax_kb * (1 + _ROUNDING)
+        return jnp.all((every >= low) & (every <= high)) & jnp.all(in_order)
 
     def by_nic(self, ports: int) -> Self:
         """With a value at every port for each knob that NICs hold, so that they may differ."""
@@ -225,6 +229,10 @@ class Setting:
         knobs = [f"{name}={self[name]}" for name in self._names()]
         nics = [f"nics={ {name: dict(own) for name, own in self.nics} }"] * bool(self.nics)
         return f"Setting({', '.join([*law, *knobs, *nics])})"
+
+    def _knobs(self, further: Iterable[Knob]) -> list[Knob]:
+        table = KNOBS | LAW_KNOBS[self.law] | {knob.name: knob for knob in further}
+        return [knob for name, knob in table.items() if name in KNOBS or name in self.own]
 
     def _names(self) -> list[str]:
         """A switch has its thresholds, whether or not the law heeds marks."""

@@ -18,8 +18,8 @@ from difffabric.engine.compiling import on_cpu, to_device
 from difffabric.engine.network import network_of, with_trunks
 from difffabric.engine.paths import paths_of
 from difffabric.engine.schedule import schedule_of, with_more_room
-from difffabric.engine.types import Forwarding, Model, Network, Paths, Skipping
-from difffabric.engine.working_set import slots_for
+from difffabric.engine.slots import slots_for
+from difffabric.engine.types import Forwarding, Model, Network, Paths, Skipping, Slots
 from difffabric.errors import InputError
 from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS, longest_step_us
 from difffabric.fabric.routing import (
@@ -94,13 +94,13 @@ def on_host(scenario: Scenario, pooled: bool = True) -> Model:
         limit_us = (traffic.earliest_start_us(slow_us) + slow_us).max() + _PATIENCE * busiest_us
         limit_us += _LEAST_LIMIT_US + max((change.at_us for change in fabric.schedule), default=0)
     schedule = schedule_of(traffic, queue_pair, times, float(network.step_us), pooled)
-    slots = None
+    slots: tuple[Slots, ...] = ()
     if forwarding is None and on_cpu():
         slots = slots_for(traffic, schedule, routes, times.alone_us, network)
     hosts: Any = np.asarray(len(fabric.hosts))
     limit: Any = np.asarray(min(limit_us, MAX_TIME_US), float)
     routes, forwarding = jax.tree.map(_with_stand_in, (routes, forwarding))
-    return Model(network, schedule, routes, hosts, limit, forwarding, Skipping(working_set=slots))
+    return Model(network, schedule, routes, hosts, limit, forwarding, Skipping(working_sets=slots))
 
 
 def connect(
@@ -126,8 +126,9 @@ def connect(
 
 def per_port(scenario: Scenario, setting: Setting, spelled_out: bool = False) -> Setting:
     """The setting with its thresholds as the engine takes them: one for every port, or scalars for
-    the whole fabric, unless they are to be `spelled_out`.
+    the whole fabric, unless they are to be `spelled_out`. So too each knob in which NICs differ.
     """
+    setting = scenario.at_nics(setting)
     if not setting.groups and (setting.by == "port" or not spelled_out):
         return setting
     fabric = scenario.fabric

@@ -14,7 +14,6 @@ from scipy.sparse.csgraph import connected_components
 
 from difffabric.traffic.graph import NONE, Traffic
 
-MOST_ROWS = 1024
 _LEAST_POOL = 64
 _POOL_SLOWDOWN = 6  # the pool has room for messages that take this many times their turn
 
@@ -68,7 +67,7 @@ def rows_needed(
     ready = np.searchsorted(posted_us, finish_us + apart_us - 1e-3)
     sent_us = np.cumsum(times.sending_us[lasting])
     in_flight = 1 + np.searchsorted(sent_us, sent_us + times.latency_us[lasting] + 2 * step_us)
-    return int(np.clip((np.minimum(ready, in_flight) - np.arange(len(pair))).max(), 1, MOST_ROWS))
+    return max(int((np.minimum(ready, in_flight) - np.arange(len(pair))).max()), 1)
 
 
 def pool_size(traffic: Traffic, lone: np.ndarray, times: Durations, step_us: float) -> int:

@@ -17,13 +17,15 @@ PLAIN: dict[int, str] = {
         "`grad`, `simulate` makes room by itself; inside, `run` a model built with `pool_scale=4`"
     ),
     Outcome.INVALID: (
-        "the setting is invalid: a knob is negative or not a number, a timer is 0, g is above 1, "
+        "the setting is invalid: a knob is outside its range, kmin_kb is above kmax_kb, "
         "or the rate law gave a rate that is not a number"
     ),
 }
 UNNAMED: dict[int, str] = {  # for a result of `run`, which knows no names
     Outcome.DEADLOCKED: "PFC deadlock by {:,.0f} us",
     Outcome.OUT_OF_TIME: "gave up at the time limit, by {:,.0f} us",
+    Outcome.STRANDED: "gave up by {:,.0f} us, as the links leave what remains no way to finish",
+    Outcome.WATCHDOG: "by {:,.0f} us a PFC watchdog would discard, and loss is not modelled",
 }
 
 
@@ -44,6 +46,27 @@ def out_of_time(scenario: Scenario, at_us: float, unfinished: np.ndarray, stuck:
     )
 
 
+def stranded(scenario: Scenario, at_us: float, unfinished: np.ndarray, stuck: np.ndarray) -> str:
+    cause = _dead_links(scenario) or "They would take over an hour at their links' speeds."
+    messages = _some(unfinished, scenario.traffic.name)
+    return f"gave up by {at_us:,.0f} us, as messages {messages} cannot finish. {cause}"
+
+
+def watchdog(scenario: Scenario, at_us: float, unfinished: np.ndarray, stuck: np.ndarray) -> str:
+    return (
+        f"by {at_us:,.0f} us the ports {_ports(scenario, stuck)} have been paused for the PFC "
+        "watchdog's time, after which a switch discards, and loss is not modelled"
+    )
+
+
+NAMED = {
+    Outcome.DEADLOCKED: deadlock,
+    Outcome.OUT_OF_TIME: out_of_time,
+    Outcome.STRANDED: stranded,
+    Outcome.WATCHDOG: watchdog,
+}
+
+
 def never_marked(scenario: Scenario, peak_kb: np.ndarray, windowed: bool) -> str:
     peak = peak_kb[scenario.fabric.marks].max(initial=0)
     law = scenario.setting.law.upper()
@@ -61,7 +84,11 @@ def _dead_links(scenario: Scenario) -> str:
     up = capacity_schedule(fabric)[1][-1] > 0
     if up.all() or is_joined(fabric, traffic.src, traffic.dst, up).all():
         return ""
-    return f"The schedule leaves ports {_ports(scenario, np.repeat(~up, 2))} no capacity."
+    dead = np.repeat(~up, 2)
+    is_linked = np.bincount(fabric.port_node, ~dead, fabric.nodes) > 0
+    alone = ~is_linked & np.isin(np.arange(fabric.nodes), [traffic.src, traffic.dst])
+    cut_off = f", which cuts off {_some(alone, fabric.node_names.__getitem__)}" * bool(alone.any())
+    return f"The schedule leaves ports {_ports(scenario, dead)} no capacity{cut_off}."
 
 
 def _ports(scenario: Scenario, chosen: np.ndarray) -> str:

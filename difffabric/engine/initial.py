@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Int, UInt32
+from jaxtyping import Array, UInt32
 
 from difffabric.control.knobs import KNOBS, THRESHOLDS
 from difffabric.control.law import RateLaw
@@ -61,7 +61,7 @@ def init(
     """
     law, (hops, connections), trunks = law_of(mode, setting), paths.data.shape, network.trunks
     differentiable = law.smooth if differentiable is None else differentiable
-    control, count = control_of(network, setting, law, paths.data[0]), jnp.zeros((), int)
+    control, count = control_of(network, setting, law, paths), jnp.zeros((), int)
     port, each, row = map(jnp.zeros, (network.ports, connections, (rows, connections)))
     stalls = network.behaviours.stalls_packets and not (law.smooth or differentiable)
     free = take(jnp.maximum(network.buffer_bytes - network.set_aside_bytes, 0), network.peer_switch)
@@ -101,21 +101,26 @@ def init(
     )
 
 
-def control_of(
-    network: Network, setting: Setting, law: RateLaw, nics: Int[Array, " connection"]
-) -> Control:
-    """For connections that send from these ports."""
-    if setting.groups:
-        raise InputError(f"thresholds by {setting.by} must go through `per_port` first")
+def control_of(network: Network, setting: Setting, law: RateLaw, paths: Paths) -> Control:
+    """For connections on these paths. Each has its sender's knobs, and its receiver's CNP gap."""
+    if setting.groups or setting.nics:
+        what = f"thresholds by {setting.by}" if setting.groups else "knobs by NIC"
+        raise InputError(f"{what} must go through `per_port` first")
+    sender, receiver = paths.data[0], paths.ack[0]
     defaults = {knob.name: jnp.asarray(knob.default, float) for knob in law.knobs}
     setting = jax.tree.map(jnp.asarray, replace(setting, own=defaults | setting.own))
     own = setting
     if names := knobs_by_nic(setting):
-        values = take(jnp.stack([setting[name] for name in names]), nics)
+        values = take(jnp.stack([setting[name] for name in names]), sender)
         own = setting.replace(**dict(zip(names, values, strict=True)))
+    if "min_time_between_cnps" in names:
+        own = own.replace(min_time_between_cnps=take(setting.min_time_between_cnps, receiver))
+    notified = None
+    if (cnps := network.cnps) is not None:
+        notified = take(cnps[0], sender) * take(cnps[1], receiver)
     parameters = jax.tree.map(jnp.asarray, law.configure(own, network.behaviours))
     return Control(
-        setting, _red(network, setting), parameters, own.window, own.min_time_between_cnps
+        setting, _red(network, setting), parameters, own.window, own.min_time_between_cnps, notified
     )
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool
 from difffabric.control.law import RateLaw
 from difffabric.control.laws import law_of
 from difffabric.control.setting import Setting
-from difffabric.engine import compiling, dispatch
+from difffabric.engine import compiling, dispatch, endings
 from difffabric.engine.clock import Time
 from difffabric.engine.dispatch import Graph
 from difffabric.engine.gradient import checkpointed, stable
@@ -21,15 +21,12 @@ from difffabric.engine.results import Result, summarize
 from difffabric.engine.series import recorded
 from difffabric.engine.step import step
 from difffabric.engine.types import (
-    Count,
     Gradient,
     LastBytes,
     Model,
     Outcome,
-    Progress,
     Run,
     Series,
-    State,
 )
 from difffabric.engine.working_set import Wakeup, run_on_working_sets
 
@@ -123,7 +120,8 @@ def begin(
         state, finish = dispatch.post_all(network, schedule, state)
     outcome = jnp.where(setting.is_valid(law.knobs), Outcome.RUNNING, Outcome.INVALID).astype(int)
     last = LastBytes(*[jnp.zeros(state.messages.stage.shape)] * 3) if gradient == "stable" else None
-    return graph, Run(state, progress, finish, totals, totals, outcome, series, last)
+    stuck_us = None if network.watchdog_us is None else jnp.zeros(network.ports)
+    return graph, Run(state, progress, finish, totals, totals, outcome, series, last, stuck_us)
 
 
 compiled_begin = compiling.jit(begin, static_argnames=("gradient",))
@@ -136,13 +134,12 @@ def state_shapes(model: Model, setting: Setting, law: RateLaw) -> Run:
 
 def resume(model: Model, graph: Graph, run: Run, until_steps: ArrayLike | None = None) -> Run:
     """Go on to the end; or for a while, so that the host can report progress."""
-    slots, state = model.skipping.working_set, run.state
-    running = partial(_running, until_steps=until_steps)
+    state, running = run.state, partial(_running, until_steps=until_steps)
     if state.differentiable and until_steps is None:
         return checkpointed.while_loop(_running, _chunk, stable.unmoved, (model, graph), run)
-    if slots and state.law.sleeps and not (state.law.smooth or state.differentiable):
-        return run_on_working_sets(running, _chunk, model, graph, run, slots)
-    return jax.lax.while_loop(running, partial(_chunk, (model, graph)), run)
+    narrows = state.law.sleeps and not (state.law.smooth or state.differentiable)
+    sizes = model.skipping.working_sets if narrows else ()
+    return run_on_working_sets(running, _chunk, model, graph, run, sizes)
 
 
 def _running(run: Run, until_steps: ArrayLike | None = None) -> Bool[Array, ""]:
@@ -152,13 +149,14 @@ def _running(run: Run, until_steps: ArrayLike | None = None) -> Bool[Array, ""]:
 
 def _chunk(given: tuple[Model, Graph], run: Run, wakeup: Wakeup | None = None) -> Run:
     """`CHUNK` steps, or fewer if an inactive connection wakes."""
-    (model, graph), last = given, run.state.steps + CHUNK
+    (model, graph), last, began = given, run.state.steps + CHUNK, run.state.now
     one = partial(_repeatable_step if run.state.differentiable else _step, model, graph, wakeup)
     if wakeup:
         wakes = partial(wakeup.is_due, model.network, graph.schedule)
         run = jax.lax.while_loop(lambda run: (run.state.steps < last) & ~wakes(run), one, run)
     else:
         run, _ = jax.lax.scan(lambda run, _: (one(run), None), run, length=CHUNK)
+    run = endings.with_pauses_timed(model.network, run, run.state.now - began)
     # Compensated summation: an hour's totals would not notice a chunk in plain float32.
     more = jnp.stack(run.state.totals) + run.lost
     totals = jax.lax.optimization_barrier(run.totals + more)
@@ -166,29 +164,8 @@ def _chunk(given: tuple[Model, Graph], run: Run, wakeup: Wakeup | None = None) -
         state=run.state.replace(totals=jax.tree.map(jnp.zeros_like, run.state.totals)),
         totals=totals,
         lost=jax.lax.stop_gradient(more - (totals - run.totals)),
-        outcome=_outcome(model, run, is_whole=run.state.steps == last),
+        outcome=endings.outcome(model, run, wakeup and wakeup.due, run.state.steps == last),
     )
-
-
-def _is_over(state: State, progress: Progress | None) -> Bool[Array, ""]:
-    return progress.unfinished == 0 if progress else ~state.busy.any()
-
-
-def _outcome(model: Model, run: Run, is_whole: Bool[Array, ""]) -> Count:
-    state, progress, now_us = run.state, run.progress, run.state.now.total_us
-    # In a deadlock, paused ports hold bytes, and none of them has sent for a whole chunk.
-    holding = state.queues.bytes > 0
-    still = ~(holding & (state.totals.sent_bytes > 1)).any() & (state.delivered.sum() < 1e-3)
-    stuck = (state.ingress.paused & holding).any() & (now_us > model.network.change_us[-1])
-    outcome = jnp.where(now_us >= model.limit_us, Outcome.OUT_OF_TIME, Outcome.RUNNING)
-    for each, holds in {  # the last that holds stands
-        Outcome.DEADLOCKED: stuck & still & is_whole,
-        Outcome.FINISHED: _is_over(state, progress),
-        Outcome.INVALID: jnp.isnan(state.rates.rate_mbps).any(),
-        Outcome.OVERFLOWED: progress.overflowed if progress else False,
-    }.items():
-        outcome = jnp.where(holds, each, outcome)
-    return outcome.astype(int)
 
 
 def _step(model: Model, graph: Graph, wakeup: Wakeup | None, run: Run) -> Run:
@@ -203,6 +180,7 @@ def _step(model: Model, graph: Graph, wakeup: Wakeup | None, run: Run) -> Run:
         most_ticks = jnp.minimum(
             most_ticks, dispatch.most_ticks(network, state, awaited, state.now)
         )
+    goes_on = ~endings.is_over(state, progress)
     after, finished = step(network, state, most_ticks=most_ticks)
     if last:
         last, finished = stable.time_last_bytes(state, after, last, finished)
@@ -210,7 +188,7 @@ def _step(model: Model, graph: Graph, wakeup: Wakeup | None, run: Run) -> Run:
         state=after,
         progress=progress and progress.replace(finished=finished),
         finish=run.finish and dispatch.note_lone_finishes(run.finish, finished, after.now),
-        series=run.series and recorded(run.series, run.state, after, ~_is_over(state, progress)),
+        series=run.series and recorded(run.series, run.state, after, goes_on),
         last_bytes=last,
     )
 

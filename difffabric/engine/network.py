@@ -13,6 +13,7 @@ from difffabric.engine.compiling import to_device
 from difffabric.engine.types import UNLIMITED, Lanes, Network, Trunks
 from difffabric.errors import InputError
 from difffabric.fabric import buffers
+from difffabric.fabric.nics import ports_named
 from difffabric.fabric.routing import FAR, capacity_schedule, ecmp_routes, hops_to
 from difffabric.fabric.topology import Fabric, Kind
 from difffabric.fabric.trunks import NONE
@@ -33,8 +34,6 @@ def network_of(fabric: Fabric, nic: Nic, step_us: float) -> Network:
     switch_of[switches] = np.arange(len(switches))
     change_us, shares = capacity_schedule(fabric)
     inflow = np.bincount(fabric.port_peer, rated, fabric.nodes)[fabric.port_peer]
-    into_switch = fabric.kind[fabric.port_peer] != Kind.HOST
-    pause_bytes = np.where(into_switch, fabric.pfc.threshold_bytes or np.inf, np.inf)
     opposite = np.arange(fabric.ports) ^ 1
     numbers = {name: getattr(nic, name) for name in _OF_THE_NIC} | {
         "resume_bytes": fabric.pfc.resume_bytes,
@@ -58,16 +57,19 @@ def network_of(fabric: Fabric, nic: Nic, step_us: float) -> Network:
         threshold_scale=ports(fabric.port_gbps / fabric.host_gbps, 1),
         peer_switch=ports(switch_of[fabric.port_peer], len(switches)),
         pause_share=ports(buffers.pause_share(fabric), 1),
-        pause_bytes=ports(pause_bytes.clip(max=1e30), 1e30),
+        pause_bytes=ports(buffers.pause_bytes(fabric).clip(max=1e30), 1e30),
         headroom_bytes=ports(buffers.headroom_bytes(fabric)[opposite].astype(float), 0),
         inflow_share=ports(rated / inflow, 1),
-        buffer_bytes=np.full(len(switches) + 1, float(fabric.buffer_bytes)),
+        buffer_bytes=np.append(fabric.node_buffer_bytes[switches], float(fabric.buffer_bytes)),
         set_aside_bytes=np.append(buffers.set_aside_bytes(fabric)[switches], -1e30),
         **{name: np.asarray(value, float) for name, value in numbers.items()},
         window_scales=np.asarray(nic.window_scales),
         acks_pass_pause=np.asarray(nic.acks_pass_pause),
         cnp_gap_per_port=np.ones(()) if nic.cnp_gap == "port" else None,
+        watchdog_us=fabric.pfc.watchdog_us and np.asarray(fabric.pfc.watchdog_us, float),
     )
+    if any(off := (nic.ignore_cnps, nic.send_no_cnps)):
+        arrays["cnps"] = ports(1.0 - np.array([ports_named(fabric, each) for each in off]), 1)
     levels = _delay_levels(fabric, nic, step_us)
     return Network(**arrays, behaviours=nic.behaviours, delay_levels=levels)
 

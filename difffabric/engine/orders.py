@@ -77,8 +77,8 @@ def open_queue_pairs(
         rerouted = chosen & (paths.hops != state.paths.hops).any(axis=0)
         backlog = state.backlog.without(rerouted)
         state = state.replace(paths=where(chosen, paths, state.paths), backlog=backlog)
-        if knobs_by_nic(control.setting):
-            control = control_of(network, control.setting, state.law, state.paths.data[0])
+        if knobs_by_nic(control.setting) or network.cnps is not None:
+            control = control_of(network, control.setting, state.law, state.paths)
     rates = state.law.init(control.parameters, state.paths.line_mbps)
     stall = jax.tree.map(lambda each: jnp.where(chosen, 0, each), senders.stall)
     return state.replace(

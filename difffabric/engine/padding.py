@@ -19,7 +19,7 @@ from difffabric.fabric.routing import NO_PORT
 
 _LEAST_PADDED, _MOST_PADDED = 32, 512  # ports or messages
 _LEAST_SAVED = 256  # ports, for which a model that is not padded is narrowed
-_EDGE_PORTS = 4  # of a connection and its ACKs: both ways of the links of its two hosts
+EDGE_PORTS = 4  # of a connection and its ACKs: both ways of the links of its two hosts
 
 
 def size_class(count: float, least: int = _LEAST_PADDED) -> int:
@@ -104,14 +104,12 @@ def narrowed(model: Model) -> Model:
         name: np.broadcast_to(getattr(network, name), network.switches)[switches]
         for name in Network.BY_SWITCH
     }
-    skipping = model.skipping
-    if slots := skipping.working_set:
-        skipping = skipping.replace(working_set=slots._replace(ports=min(slots.ports, count)))
+    sizes = (each._replace(ports=min(each.ports, count)) for each in model.skipping.working_sets)
     origin: Any = ports, np.asarray(model.schedule.connections)
     return model._replace(
         network=network.replace(peer_switch=peer_switch, **by_switch),
         routes=jax.tree.map(slot.take, model.routes),
-        skipping=skipping,
+        skipping=model.skipping.replace(working_sets=tuple(sizes)),
         origin=Origin(*origin),
     )
 
@@ -194,20 +192,20 @@ def _all_padded(models: Sequence[Model]) -> Iterator[Model]:
     }
     levels = max(each.network.delay_levels for each in models)
     has_bounds = any(each.schedule.bounds for each in models)
-    has_gap = any(each.network.cnp_gap_per_port is not None for each in models)
+    neutral = {"cnp_gap_per_port": 0.0, "watchdog_us": np.inf, "cnps": np.ones((2, 1))}
+    neutral = {
+        name: np.asarray(value)
+        for name, value in neutral.items()
+        if any(getattr(each.network, name) is not None for each in models)
+    }
 
     def alike(model: Model) -> Model:
-        network, schedule, none = (
-            model.network,
-            model.schedule,
-            np.zeros(model.schedule.bytes.shape),
-        )
-        if has_gap and network.cnp_gap_per_port is None:
-            network = network.replace(cnp_gap_per_port=np.zeros(()))
+        network, schedule = model.network, model.schedule
+        lacking = {name: value for name, value in neutral.items() if getattr(network, name) is None}
         if has_bounds and not schedule.bounds:
-            schedule = schedule.replace(bounds=Bounds._make([none, none]))
+            schedule = schedule.replace(bounds=Bounds._make(np.zeros((2, *schedule.bytes.shape))))
         return model._replace(
-            network=network.replace(delay_levels=levels),
+            network=network.replace(delay_levels=levels, **lacking),
             schedule=schedule.replace(**common),
             skipping=Skipping(quiet_time=model.skipping.quiet_time),
         )
@@ -234,7 +232,7 @@ def _ports_in_use(model: Model) -> tuple[np.ndarray, int]:
     ]
     used = np.flatnonzero(np.bincount(routes.ravel() - NO_PORT)[1:])
     nics = np.flatnonzero(np.bincount(routes[:, [0, routes.shape[1] // 2]].ravel() - NO_PORT)[1:])
-    inner = ((routes != NO_PORT).sum(axis=1) - _EDGE_PORTS).clip(0).sum()
+    inner = ((routes != NO_PORT).sum(axis=1) - EDGE_PORTS).clip(0).sum()
     return used, min(max(2 * len(nics) + int(inner), len(used)) + 1, every)
 
 

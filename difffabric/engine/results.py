@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Bool, Int
 
-from difffabric.engine import dispatch, explain
+from difffabric.engine import dispatch, endings, explain
 from difffabric.engine.clock import Time
 from difffabric.engine.dispatch import Graph
 from difffabric.engine.gradient.stable import inherited_finish_us, latest
@@ -95,9 +95,8 @@ class Result(Pytree):
         if scenario is None:
             return explain.UNNAMED[outcome].format(float(self.elapsed_us))
         unfinished, stuck = np.isinf(self.finish_us), np.asarray(self.port_stuck)
-        describe = explain.deadlock if outcome == Outcome.DEADLOCKED else explain.out_of_time
         at_us = min(float(self.elapsed_us), scenario.limit_us or np.inf)  # a chunk runs past it
-        return describe(scenario, at_us, unfinished, stuck)
+        return explain.NAMED[Outcome(outcome)](scenario, at_us, unfinished, stuck)
 
     @property
     def idle_reason(self) -> str | None:
@@ -237,7 +236,7 @@ def summarize(model: Model, graph: Graph, run: Run) -> Result:
         port_marks=marks[:-1],
         port_paused_us=totals.paused_us[:-1],
         port_sent_bytes=totals.sent_bytes[:-1],
-        port_stuck=(state.ingress.paused & (state.queues.bytes > 0))[:-1],
+        port_stuck=endings.stuck_ports(network, run)[:-1],
         series=run.series and averaged(run.series, model, elapsed_us),
         start_residual_us=start.residual_us[:-1],
         finish_residual_us=finish.residual_us[:-1],

@@ -7,9 +7,12 @@ import numpy as np
 
 from difffabric.engine import chains
 from difffabric.engine.types import NEVER_US, Bounds, Schedule
+from difffabric.errors import InputError
 from difffabric.traffic.graph import NONE, Traffic
 
 _NEAR_US = 2.0**14  # a float32 wait of up to this is exact to a nanosecond
+_FIRST_ROWS = 1024  # more are slow, so they are for a run that has shown that it needs them
+_MOST_IN_FLIGHT = 2**22  # rows times connections
 
 
 def schedule_of(
@@ -44,7 +47,8 @@ def schedule_of(
 
     feeds, turn = traffic.gates.T.tocsr()[order], order.argsort()
     feed_count = np.diff(feeds.indptr)
-    most_rows = min(int(np.bincount(queue_pair + 1)[1:].max(initial=1)), chains.MOST_ROWS)
+    most_rows = int(np.bincount(queue_pair + 1)[1:].max(initial=1))
+    rows = min(chains.rows_needed(traffic, order, queue_pair, times, step_us), _FIRST_ROWS)
     bounds = Bounds(*(_ended(each, 0) for each in (traffic.window_bytes, traffic.fixed_gbps)))
     held_us = traffic.start_us.astype(jax.dtypes.canonicalize_dtype(float))
     return Schedule(
@@ -69,7 +73,7 @@ def schedule_of(
         first=laid[begin],
         count=_array(count),
         most_rows=_array(most_rows),
-        rows=min(chains.rows_needed(traffic, order, queue_pair, times, step_us), most_rows),
+        rows=min(rows, most_rows),
         most_feeds=int(feed_count.max()),
         has_pool=len(pool) > 0,
         reopens=bool(len(pool) or (follows & on_wire).any()),
@@ -81,10 +85,17 @@ def with_more_room(schedule: Schedule, scale: int) -> Schedule:
     """For so many times the messages in flight: on each queue pair, and on those of the pool."""
     waiting = int(schedule.count - schedule.end.max())
     more = min((scale - 1) * schedule.connections, waiting) * schedule.has_pool
+    most_rows = max(_MOST_IN_FLIGHT // schedule.connections, _FIRST_ROWS)
+    rows = max(min(scale * schedule.rows, int(schedule.most_rows), most_rows), schedule.rows)
+    if not more and rows == schedule.rows < schedule.most_rows:
+        raise InputError(
+            f"a queue pair has more messages in flight than the limit, which is {rows:,} beside "
+            f"{schedule.connections:,} connections: join small messages that follow each other"
+        )
     idle = {"begin": schedule.end.max(), "end": schedule.end.max(), "first": schedule.messages}
     return schedule.replace(
         **{k: np.append(getattr(schedule, k), np.full(more, v, np.int32)) for k, v in idle.items()},
-        rows=max(min(scale * schedule.rows, int(schedule.most_rows)), schedule.rows),
+        rows=rows,
     )
 
 

@@ -126,13 +126,15 @@ class Network(Pytree):
     behaviours: Behaviours = static()
     delay_levels: int = static()
     cnp_gap_per_port: Scalar | None = None  # 1 if a receiver keeps the gap between all its CNPs
+    watchdog_us: Scalar | None = None  # the longest that a switch lets a port stay paused
+    cnps: Float[Array, "2 port"] | None = None  # 0 where a NIC heeds none, and where it sends none
     trunks: Trunks | None = None  # under spraying and adaptive routing
     link_state: Int[Array, " change"] | None = None  # which of its routes a connection then takes
 
     BY_PORT: ClassVar = (
         *("rated", "speed", "capacity_share", "delay_us", "ack_cost", "is_nic", "marks"),
         *("threshold_scale", "peer_switch", "pause_share", "pause_bytes", "headroom_bytes"),
-        "inflow_share",
+        *("inflow_share", "cnps"),
     )
     BY_SWITCH: ClassVar = ("buffer_bytes", "set_aside_bytes")
 
@@ -167,7 +169,8 @@ class Network(Pytree):
 
     def on_ports(self, ports: Int[Array, " port"]) -> Self:
         """With only these of its ports."""
-        return self.replace(**{name: getattr(self, name)[..., ports] for name in self.BY_PORT})
+        by_port = {name: getattr(self, name) for name in self.BY_PORT}
+        return self.replace(**jax.tree.map(lambda each: each[..., ports], by_port))
 
 
 class Forwarding(NamedTuple):
@@ -287,7 +290,7 @@ class Skipping(Pytree):
     """What a run leaves out."""
 
     quiet_time: bool = static(default=True)
-    working_set: Slots | None = static(default=None)  # enough for most of a large job's run
+    working_sets: tuple[Slots, ...] = static(default=())  # each within the one before
 
 
 class Origin(NamedTuple):
@@ -322,13 +325,14 @@ class Red(Pytree):
 
 
 class Control(Pytree):
-    """A setting as the step reads it. The last three are by connection where NICs differ."""
+    """A setting as the step reads it. The last four are by connection where NICs differ."""
 
     setting: Setting  # with scalars, or with a value for every port
     red: Red
     parameters: Any  # the rate law's
     window: Array
     cnp_gap_us: Array
+    notified: Array | None  # 0 where DCQCN is turned off at either end
 
 
 class Stall(Pytree):
@@ -671,6 +675,8 @@ class Outcome(IntEnum):
     OUT_OF_TIME = 3
     OVERFLOWED = 4  # more messages were in flight than the run had room for
     INVALID = 5
+    STRANDED = 6  # the links leave no message that remains a way to finish
+    WATCHDOG = 7  # a switch would begin to discard, which is not modelled
 
 
 class Run(Pytree):
@@ -682,3 +688,4 @@ class Run(Pytree):
     outcome: Count
     series: Series | None
     last_bytes: LastBytes | None
+    stuck_us: PerPort | None  # under a watchdog: for how long a switch's port has been paused

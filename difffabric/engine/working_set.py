@@ -1,5 +1,6 @@
 """A large job's run, narrowed to its working set: the connections that are busy or soon will be,
 and their ports. The step sees a smaller fabric, and knows nothing of the rest, which are inactive.
+While few of a working set are busy, it is narrowed in turn to a smaller one.
 
 An inactive member's rings and delay lines hold nothing. They are most of a run's memory, so from
 one working set to the next they stay narrow.
@@ -12,16 +13,13 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-import pandas as pd
 from jaxtyping import Array, Bool, Int
 
 from difffabric.engine import dispatch
 from difffabric.engine.clock import Time
 from difffabric.engine.dispatch import Graph
-from difffabric.engine.indexing import only_if, take
+from difffabric.engine.indexing import only_if, take, where
 from difffabric.engine.initial import control_of
-from difffabric.engine.padding import size_class
 from difffabric.engine.stages.nic import stall_packets
 from difffabric.engine.stages.react import react_to_silence
 from difffabric.engine.types import (
@@ -37,55 +35,11 @@ from difffabric.engine.types import (
     Slots,
     WorkingSet,
 )
-from difffabric.fabric.routing import NO_PORT, Routes
 from difffabric.pytree import Pytree
-from difffabric.traffic.graph import Traffic
 
-_MARGIN = 1.25  # over what is busy in a trial with no congestion
-_LEAST_SLOTS = 128
-_LEAST_SAVED = 5e6  # steps times connections; fewer would not repay the longer compilation
 _NOW, _NEVER = -1, jnp.iinfo(jnp.int32).max  # as turns
 
 Condition = Callable[[Run], Bool[Array, ""]]
-
-
-def slots_for(
-    traffic: Traffic, schedule: Schedule, routes: Routes, alone_us: np.ndarray, network: Network
-) -> Slots | None:
-    """The size of working set that makes a run cheapest, if one pays. NumPy, on the host.
-
-    It follows from the traffic and the routes' lengths, so that all ECMP draws share one program.
-    """
-    every = schedule.connections
-    if not schedule.sequenced or schedule.reopens or every < 4 * _LEAST_SLOTS:
-        return None
-    start_us = traffic.earliest_start_us(alone_us)
-    own_ports = (np.hstack(routes)[schedule.first] != NO_PORT).sum(axis=1)
-    weights = np.stack([np.ones_like(own_ports), own_ports])
-    busy, busy_ports = _busy_at_starts(schedule, start_us, alone_us, weights)
-    needed = _MARGIN * busy
-    counts = {size_class(each, _LEAST_SLOTS) for each in np.unique(needed)}
-    costs = {count: np.where(needed <= count, count, every).mean() for count in counts}
-    count = min(costs, key=costs.__getitem__)
-    sending_us = np.bincount(schedule.connection[:-1], alone_us * traffic.crosses).max()
-    if count > 0.6 * every or (every - costs[count]) * sending_us < _LEAST_SAVED * network.step_us:
-        return None
-    ports = size_class(busy_ports[needed <= count].max(), _LEAST_SLOTS)
-    return Slots(count, min(ports, network.ports))
-
-
-def _busy_at_starts(
-    schedule: Schedule, start_us: np.ndarray, alone_us: np.ndarray, weights: np.ndarray
-) -> np.ndarray:
-    """As each message starts: each row of `weights`, summed over the connections that are busy."""
-    message = np.asarray(schedule.sequence)[:-1]
-    connection, start_us = np.asarray(schedule.connection)[message], start_us[message]
-    finish_us = pd.Series(start_us + alone_us[message]).groupby(connection).cummax()
-    start_us = np.fmax(start_us, finish_us.groupby(connection).shift())
-    times_us = np.concatenate([finish_us, start_us])
-    events = np.argsort(times_us)
-    sums = np.hstack([-weights[:, connection], weights[:, connection]])[:, events].cumsum(axis=1)
-    return sums[:, np.searchsorted(times_us[events], start_us, side="right") - 1]
 
 
 class Wakeup(Pytree):
@@ -105,6 +59,12 @@ class Wakeup(Pytree):
         due = dispatch.post_ready(network, graph, state, inactive, state.now)[1].due
         return cls(watched, due, state.steps)
 
+    def within(self, outer: "Wakeup | None") -> Self:
+        """Also when a connection wakes that is outside the enclosing set."""
+        if outer is None:
+            return self
+        return self.replace(watched=self.watched | outer.watched, due=self.due.earlier(outer.due))
+
     def is_due(self, network: Network, schedule: Schedule, run: Run) -> Bool[Array, ""]:
         """Before a step: may the last step's finishes open a watched gate, or is a start due?"""
         progress, ended = _progress(run), _progress(run).finished.slots
@@ -123,38 +83,57 @@ Chunk = Callable[[tuple[Model, Graph], Run, Wakeup | None], Run]
 
 
 def run_on_working_sets(
-    running: Condition, chunk: Chunk, model: Model, graph: Graph, run: Run, slots: Slots
+    running: Condition,
+    chunk: Chunk,
+    model: Model,
+    graph: Graph,
+    run: Run,
+    sizes: tuple[Slots, ...],
+    outer: Wakeup | None = None,
 ) -> Run:
-    """On working sets while all that is busy fits the slots, and on the whole fabric while not."""
-    network, fits = model.network, partial(_fits, slots=slots)
+    """On working sets while all that is busy fits the first size, and as it is while not."""
+    network = model.network
 
-    def whole(run: Run) -> Run:
-        return jax.lax.while_loop(
-            lambda run: running(run) & ~fits(run), lambda run: chunk((model, graph), run, None), run
-        )
+    def goes_on(run: Run) -> Bool[Array, ""]:
+        return running(run) & ~outer.is_due(network, graph.schedule, run) if outer else running(run)
 
-    def stretch(run: Run) -> Run:
+    def as_it_is(condition: Condition, run: Run) -> Run:
+        return jax.lax.while_loop(condition, lambda run: chunk((model, graph), run, outer), run)
+
+    if not sizes:
+        return as_it_is(goes_on, run)
+    fits, choose = partial(_fits, slots=sizes[0]), partial(_choose, network, graph.schedule)
+
+    def stretch(carry: tuple[Run, WorkingSet]) -> tuple[Run, WorkingSet]:
         """Post what is due. If that still fits, run on one working set until another is needed."""
+        run, held = carry
         state, progress = dispatch.serve(network, graph, run.state, _progress(run), run.state.now)
         run = run.replace(state=state, progress=progress.replace(finished=Finished.none(state)))
-        is_fitting, (chosen, active) = fits(run), _choose(network, graph.schedule, run, slots)
-        chosen = jax.tree.map(partial(jnp.where, is_fitting), chosen, state.working_set)
-        wakeup = Wakeup.of(network, graph, run, active)
-        given = model._replace(network=network.on_ports(chosen.ports)), graph
-        narrow = jax.lax.while_loop(
-            lambda run: is_fitting & running(run) & ~wakeup.is_due(network, graph.schedule, run),
-            lambda run: chunk(given, run, wakeup),
-            _narrowed(network, run, chosen),
+        is_fitting, (chosen, active) = fits(run), choose(run, sizes[0])
+        chosen = where(is_fitting, chosen, held)
+        narrow = run_on_working_sets(
+            lambda run: is_fitting & running(run),
+            chunk,
+            model._replace(network=network.on_ports(chosen.ports)),
+            graph,
+            _narrowed(network, _with_rings_moved(run, held, chosen), chosen),
+            sizes[1:],
+            Wakeup.of(network, graph, run, active).within(outer),
         )
-        return _widened(network, run, narrow)
+        return _widened(network, run, narrow, chosen), chosen
 
     def in_stretches(run: Run) -> Run:
-        run = _with_rings_for(network, run, _choose(network, graph.schedule, run, slots)[0])
-        run = jax.lax.while_loop(lambda run: running(run) & fits(run), stretch, run)
-        return _with_rings_for(network, run, None)
+        held = choose(run, sizes[0])[0]
+        run, held = jax.lax.while_loop(
+            lambda carry: goes_on(carry[0]) & fits(carry[0]),
+            stretch,
+            (_with_rings_moved(run, None, held), held),
+        )
+        return _with_rings_moved(run, held, None)
 
+    while_crowded = partial(as_it_is, lambda run: goes_on(run) & ~fits(run))
     return jax.lax.while_loop(
-        running, lambda run: jax.lax.cond(fits(run), in_stretches, whole, run), run
+        goes_on, lambda run: jax.lax.cond(fits(run), in_stretches, while_crowded, run), run
     )
 
 
@@ -181,40 +160,44 @@ def _choose(
     return WorkingSet(connections, ports), active
 
 
-def _with_rings_for(network: Network, run: Run, chosen: WorkingSet | None) -> Run:
-    """The run with the rings of this working set, or of all members. A newcomer's are empty."""
-    every = WorkingSet(jnp.arange(len(run.state.delivered)), jnp.arange(network.ports))
-    old, new = run.state.working_set or every, chosen or every
+def _with_rings_moved(run: Run, old: WorkingSet | None, new: WorkingSet | None) -> Run:
+    """From one set's members to another's; None stands for all. A newcomer's rings are empty."""
+    every = WorkingSet(jnp.arange(len(run.state.delivered)), jnp.arange(len(run.state.turn)))
+    old, new = old or every, new or every
 
     def moving(old: Array, new: Array, every: Array) -> Callable[[Array], Array]:
         slot = jnp.zeros_like(every).at[old].set(jnp.arange(len(old)))[new]
-        return lambda ring: (ring.reshape(-1, len(old))[:, slot] * (old[slot] == new)).ravel()
+        stays = old[slot] == new
+
+        def move(ring: Array) -> Array:
+            rows = ring.reshape(-1, len(old))  # one at a time, which stays in the processor's cache
+            return jax.lax.map(lambda row: take(row, slot) * stays, rows).ravel()
+
+        return move
 
     run = _mapped(_port_rings, moving(old.ports, new.ports, every.ports), run)
     move = moving(old.connections, new.connections, every.connections)
-    run = _mapped(_connection_rings, move, run)
-    return run.replace(state=run.state.replace(working_set=chosen))
+    return _mapped(_connection_rings, move, run)
 
 
 def _narrowed(network: Network, run: Run, chosen: WorkingSet) -> Run:
-    connections, ports, run = (
-        chosen.connections,
-        chosen.ports,
-        _with_rings_for(network, run, chosen),
-    )
-    state, paths = run.state, run.state.paths.take(connections)
-    control = control_of(network, state.control.setting, state.law, paths.data[0])
+    """All but the rings."""
+    state, connections, ports = run.state, chosen.connections, chosen.ports
+    paths, outer = state.paths.take(connections), state.working_set
+    in_fabric = jax.tree.map(take, outer, chosen) if outer else chosen
+    control = control_of(network, state.control.setting, state.law, paths)
+    setting = jax.tree.map(lambda each: take(each, ports) if each.ndim else each, control.setting)
+    control = control.replace(setting=setting)
     slot = jnp.full(network.ports, len(ports) - 1).at[ports].set(jnp.arange(len(ports)))
     paths = paths._replace(data=take(slot, paths.data), ack=take(slot, paths.ack))
-    run = run.replace(state=state.replace(control=control, paths=paths))
+    run = run.replace(state=state.replace(control=control, paths=paths, working_set=in_fabric))
     run = _mapped(_by_connection, lambda each: take(each, connections), run)
     return _mapped(_by_port, lambda each: take(each, ports), run)
 
 
-def _widened(network: Network, wide: Run, narrow: Run) -> Run:
+def _widened(network: Network, wide: Run, narrow: Run, chosen: WorkingSet) -> Run:
     """`narrow`, with the members that were inactive in `wide`. Their timers have run meanwhile."""
-    chosen, elapsed_us = narrow.state.working_set, narrow.state.now - wide.state.now
-    assert chosen
+    elapsed_us = narrow.state.now - wide.state.now
     state = stall_packets(network, react_to_silence(network, wide.state, elapsed_us), elapsed_us)
     wide = wide.replace(state=state)
 
@@ -223,7 +206,8 @@ def _widened(network: Network, wide: Run, narrow: Run) -> Run:
         return eqx.tree_at(parts, run, merged)
 
     run = put_back(_by_port, chosen.ports, put_back(_by_connection, chosen.connections, narrow))
-    return run.replace(state=run.state.replace(paths=state.paths, control=state.control))
+    unchanged = {name: getattr(state, name) for name in ("paths", "control", "working_set")}
+    return run.replace(state=run.state.replace(**unchanged))
 
 
 def _progress(run: Run) -> Progress:
@@ -290,6 +274,7 @@ def _by_port(run: Run) -> tuple[Any, ...]:
         *(state.control.red, state.turn, state.acks.load, state.ingress, state.peak_bytes),
         *(queues.head, queues.closed, queues.tail, queues.head_tick, queues.first, queues.last),
         *(queues.age_us, state.totals, run.totals, run.lost),
+        *([] if run.stuck_us is None else [run.stuck_us]),
     )
 
 

@@ -42,10 +42,10 @@ def assert_alike(ours, theirs, within):
 
 
 @pytest.mark.slow
-def test_a_working_set_changes_no_figure_message_port_or_series(in_turns):
-    """The first all-to-all does not fit the slots, and the rest does."""
+def test_working_sets_change_no_figure_message_port_or_series(in_turns):
+    """The first all-to-all fits no set, an incast fits the smaller, and the ring the larger."""
     plain = recorded(in_turns, Skipping(quiet_time=False))
-    narrow = recorded(in_turns, Skipping(working_set=Slots(8, 40)))
+    narrow = recorded(in_turns, Skipping(working_sets=(Slots(16, 56), Slots(4, 24))))
     assert plain.finished and plain.marked_packets > 0 and plain.paused_us > 0
     assert narrow.steps < 0.6 * plain.steps
     assert_alike(narrow, plain, within=0.02)
@@ -73,10 +73,10 @@ def test_the_switch_makes_every_tick_a_step():
 def test_a_pipeline_gets_slots_for_one_stage_under_any_ecmp_draw():
     scenario = difffabric.load("dense-1024")
     one, other = (build(scenario.replace(ecmp_seed=n)).skipping for n in (0, 1))
-    assert one.working_set == other.working_set
-    assert 1024 / 4 <= one.working_set.connections < 1024 / 2
+    assert one.working_sets == other.working_sets
+    assert 1024 / 4 <= one.working_sets[0].connections < 1024 / 2
 
 
 def test_there_is_no_working_set_where_each_message_draws_its_own_route():
     scenario = difffabric.load("dense-1024").replace(nic="hpcc-ns3")
-    assert build(scenario).skipping.working_set is None
+    assert build(scenario).skipping.working_sets == ()

@@ -162,9 +162,7 @@ class FabricNetwork(Network):
 
     def adopt(self, state: InFlight) -> InFlight:
         """A run that began under another setting, carrying on under this network's."""
-        control = control_of(
-            self.ports, self._per_port(), state.engine.law, state.engine.paths.data[0]
-        )
+        control = control_of(self.ports, self._per_port(), state.engine.law, state.engine.paths)
         return state._replace(engine=state.engine.replace(control=control))
 
     def order(self, state: InFlight, start: Transfers, cancel: Transfers) -> InFlight:
