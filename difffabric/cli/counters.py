@@ -25,7 +25,10 @@ def command(
         float | None, typer.Option(metavar="N", help="Or how often the traffic ran between them.")
     ] = None,
     setting: shared.SettingOption = None,
-    priority: Annotated[int, typer.Option(min=0, max=7, metavar="N", help="RoCE's.")] = 3,
+    priority: Annotated[
+        int | None,
+        typer.Option(min=0, max=7, metavar="N", help="RoCE's, if not the scenario's or 3."),
+    ] = None,
     seeds: Annotated[
         int, typer.Option(min=1, max=100, metavar="N", help="Runs to forecast by.")
     ] = 3,
@@ -44,8 +47,9 @@ def command(
     elapsed_us = units.time_us(elapsed, "s") if elapsed else 0
     if bool(elapsed) == bool(runs) or not 0 < (runs or elapsed_us) < float("inf"):
         raise InputError("give either --elapsed or --runs, above 0")
-    measured = rises(*(read_counters(path, priority) for path in (first, second)))
     scenario = shared.load_input(source, topology, traffic, as_dcqcn, setting)
+    roce = next(each for each in (priority, scenario.nic.priority, 3) if each is not None)
+    measured = rises(*(read_counters(path, roce) for path in (first, second)))
     with output.progress("Forecasting") as update:
         results = []
         for place in range(seeds):

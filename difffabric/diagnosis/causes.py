@@ -3,6 +3,10 @@
 from enum import StrEnum
 from typing import Literal, NamedTuple
 
+import numpy as np
+from jaxtyping import Bool
+
+from difffabric.fabric.nics import ports_named
 from difffabric.scenario import Scenario
 from difffabric.traffic.graph import NONE
 from difffabric.traffic.nccl import Nccl
@@ -23,15 +27,22 @@ class Remedy(NamedTuple):
     advice: str
 
 
+def unheeded(scenario: Scenario) -> Bool[np.ndarray, " message"]:
+    """The messages whose marks slow nothing, as DCQCN is off on the NIC at either end."""
+    fabric, traffic, nic = scenario.fabric, scenario.traffic, scenario.nic
+    off = np.zeros(len(traffic), bool)
+    for names, hosts in ((nic.ignore_cnps, traffic.src), (nic.send_no_cnps, traffic.dst)):
+        if names and scenario.setting.heeds_marks:
+            off |= np.isin(hosts, fabric.port_node[ports_named(fabric, names)])
+    return off
+
+
 def remedy(cause: Cause, scenario: Scenario, message: int, paused: bool, shared: bool) -> Remedy:
     """`message` lost most to the cause. It may have `paused` ports, or `shared` one among jobs."""
     setting = scenario.setting
     match cause:
         case Cause.INCAST:
-            knobs = (
-                "a lower kmin_kb and kmax_kb" if setting.heeds_marks else "see `difffabric tune`"
-            )
-            advice = f"A knob can end its pauses, and so spare other traffic: {knobs}. " * paused
+            advice = f"{_against_pauses(scenario)} " if paused else ""
             advice += "No knob makes the port faster: spread the receivers"
             advice += ", or run these jobs at different times" * shared
             return Remedy("partly" if paused else "no", f"{advice}.")
@@ -63,6 +74,17 @@ def remedy(cause: Cause, scenario: Scenario, message: int, paused: bool, shared:
         case Cause.DISTANCE:
             advice = "No knob shortens a round trip: place the job's `hosts` closer together."
     return Remedy("no", advice)
+
+
+def _against_pauses(scenario: Scenario) -> str:
+    if unheeded(scenario).any():
+        return (
+            "DCQCN is off on some NICs: turn it on to end the pauses, and so spare other traffic."
+        )
+    knobs = (
+        "a lower kmin_kb and kmax_kb" if scenario.setting.heeds_marks else "see `difffabric tune`"
+    )
+    return f"A knob can end its pauses, and so spare other traffic: {knobs}."
 
 
 def _wider(scenario: Scenario, message: int) -> str:

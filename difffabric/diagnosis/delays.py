@@ -160,7 +160,7 @@ def _at(record: Record, job: Job, message: int, at_us: float, span_us: float) ->
         cause = load.cause(root := root_of(most_paused, following, record.paused[row]))
         blamed = load.slowness(root)[0] if cause == Cause.SLOW_LINK else root
         shares.append((paused, cause, blamed, root))
-    if record.signals[ports].any():
+    if record.is_slowed[message] and record.signals[ports].any():
         congested = int(ports[record.signals[ports].argmax()])
         shares.append((idle, Cause.SLOW_RECOVERY, congested, None))
     slow_port, slowness = load.slowness(bottleneck)

@@ -43,10 +43,8 @@ class Diagnosis:
     @cached_property
     def jobs(self) -> pd.DataFrame:
         """Each job's time; and of its whole run, how much it lost, and how much a cause needs."""
-        table, lost_us, needed_us = (
-            job_table(self.result),
-            *map(self._by_job, (self.delays, self.needs)),
-        )
+        table = job_table(self.result)
+        lost_us, needed_us = self._by_job(self.delays), self._by_job(self.needs)
         return table.assign(
             delay_us=[lost_us.get(name, 0.0) for name in table["job"]],
             needed_us=[needed_us.get(name, 0.0) for name in table["job"]],
@@ -75,7 +73,8 @@ class Diagnosis:
         delayed = self._notable(delays)
         if not self._notable([each._replace(us=each.extra_us) for each in needs], _NEEDED):
             needs = []
-        if not (parts := [*(each for each in delays if each.job in delayed), *needs]):
+        parts: list[Delay | Need] = [*(each for each in delays if each.job in delayed), *needs]
+        if not parts:
             return {}
         by_port: dict[int, float] = defaultdict(float)
         for part in parts:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from difffabric.diagnosis.causes import Cause
+from difffabric.diagnosis.causes import Cause, unheeded
 from difffabric.diagnosis.paths import Paths, PerPort, Routing
 from difffabric.engine.results import Result
 from difffabric.errors import InputError
@@ -42,6 +42,7 @@ class Record:
         self.signals = np.append(
             result.port_marks if scenario.setting.heeds_marks else in_switch_kb, 0
         )
+        self.is_slowed = ~unheeded(scenario) & (self.traffic.fixed_gbps == 0)  # by those
         series = result.series
         self.rows, self.row_us = len(series.time_us), float(series.time_us[0])
         self.queue_kb, self.paused, self.gbps = (

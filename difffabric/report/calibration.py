@@ -70,6 +70,7 @@ def scenario_file(fit: Calibration, tables: dict[str, Any]) -> str:
 def _fitted_keys(fit: Calibration) -> dict[str, dict[str, str]]:
     nccl = fit.scenario.nccl
     tables = {"nic": {}, "nccl": {"gpu": nccl.gpu} if nccl and nccl.gpu else {}}
+    tables["nccl"] |= {"cpu": nccl.cpu} if nccl and nccl.cpu != "intel" else {}
     for unknown, value in zip(UNKNOWNS, fit.unknowns["after"], strict=True):
         tables[unknown.table][unknown.key] = _quantity(unknown, value)
     return tables

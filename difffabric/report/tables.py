@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from difffabric.control.knobs import THRESHOLDS
 from difffabric.control.laws import EVERY_KNOB
 from difffabric.control.setting import Setting
 from difffabric.diagnosis.findings import Diagnosis, delays_text
@@ -68,17 +69,19 @@ def collectives(result: Result) -> pd.DataFrame:
 
 
 def knob_values(setting: Setting) -> dict[str, str]:
-    """Each knob's value as text. Thresholds for many ports give their span."""
+    """Each knob's value as text. Those of many ports or NICs give their span."""
 
-    def text(value: Any) -> str:
+    def text(name: str, value: Any) -> str:
         if not isinstance(value, dict):
             return cell(value)
-        if len(value) > 4:
-            low, high = min(value.values()), max(value.values())
-            return f"{cell(low)} to {cell(high)} over {len(value):,} {setting.by}s"
-        return ", ".join(f"{group}: {cell(each)}" for group, each in value.items())
+        if len(value) <= 4:
+            return ", ".join(f"{group}: {cell(each)}" for group, each in value.items())
+        span = " to ".join(dict.fromkeys(cell(end(value.values())) for end in (min, max)))
+        return (
+            f"{span} over {f'{len(value):,} {setting.by}s' if name in THRESHOLDS else 'the NICs'}"
+        )
 
-    return {name: text(value) for name, value in setting.to_dict().items()}
+    return {name: text(name, value) for name, value in setting.to_dict().items()}
 
 
 def about_knob(name: str) -> dict[str, str]:
@@ -95,7 +98,8 @@ def facts(scenario: Scenario) -> dict[str, str]:
         "fabric": (
             f"{plural(hosts, 'host')} at {fabric.host_gbps:g} Gb/s, "
             f"{plural(fabric.nodes - hosts, 'switch', 'es')} with "
-            f"{fabric.buffer_bytes / 2**20:.4g} MiB, {plural(len(fabric.ends), 'link')} "
+            f"{'up to ' * bool(fabric.buffer_shares)}{fabric.buffer_bytes / 2**20:.4g} MiB, "
+            f"{plural(len(fabric.ends), 'link')} "
             f"of {speeds} Gb/s"
         ),
         "traffic": (

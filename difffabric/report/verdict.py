@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from difffabric.diagnosis.causes import unheeded
 from difffabric.engine.results import Result
 from difffabric.report.text import duration, plural
 from difffabric.tuning.objectives import FIGURES
@@ -131,6 +132,11 @@ def reasons(tuned: "Tuned") -> Iterator[str]:
     for scenario, result in zip(tuned.scenarios, tuned.before, strict=True):
         if why := result.idle_reason if result.finished else result.status:
             yield f"Today in {scenario.name}: {why.rstrip('.')}."
+        if (off := unheeded(scenario)[scenario.traffic.crosses]).any():
+            yield (
+                f"DCQCN is off at the sender or the receiver of {off.mean():.0%} of the messages "
+                f"of {scenario.name}, so no knob acts on those until it is turned on."
+            )
     if not tuned.keep:
         yield from _prices(tuned)
     if any(each.phases for each in tuned.scenarios) and not tuned.interrupted:
@@ -157,7 +163,8 @@ def _prices(tuned: "Tuned") -> Iterator[str]:
         where = f" in {name}" * (len(tuned.scenarios) > 1)
         yield f"It worsens {lost}{where}; a limit on a figure prevents that."
     first, floor_mbps = tuned.scenarios[0], float(tuned.setting.min_rate_mbps)
-    if floor_mbps > first.setting.min_rate_mbps:
+    floors = first.setting.min_rate_mbps, *first.setting.own_values("min_rate_mbps").values()
+    if "min_rate_mbps" in {*tuned.changes["knob"]} and floor_mbps > min(floors):
         flows = 1000 * first.fabric.host_gbps / floor_mbps
         yield (
             f"With min_rate_mbps at {floor_mbps:,.0f}, over {flows:,.0f} flows into one link at "

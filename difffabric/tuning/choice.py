@@ -12,7 +12,6 @@ from difffabric.tuning.evaluation import evaluate, survey
 from difffabric.tuning.problem import Problem
 from difffabric.tuning.scores import Scores
 from difffabric.tuning.search import Candidate, Search, best_of
-from difffabric.tuning.space import put_back
 
 _MARGIN = 1.0  # standard errors by which a choice must pass each check, so that it passes again
 _CASE_S, _MOST_DRAWS = 0.08, 4  # for each case of each finalist
@@ -79,8 +78,10 @@ def _shortened(search: Search, full: Setting, share: float) -> tuple[list[Settin
     Gives the shortest change that seems enough and a longer one, and a table of all of them.
     """
     space, draws = search.space, search.draws(0)
-    today, names = space.adopt(space.base), space.changed(full)
-    singly = evaluate(search.problem, [put_back(full, [name], today) for name in names], draws)
+    today, names = space.nearest_today, space.changed(full)
+    singly = evaluate(
+        search.problem, [space.put_back(full, [name], today) for name in names], draws
+    )
     idle_first = [names[place] for place in np.argsort(singly.loss(), kind="stable")]
     backs = [idle_first[:count] for count in range(max(len(names), 1))]
     labels = ["fewest knobs"] * len(backs)
@@ -88,7 +89,7 @@ def _shortened(search: Search, full: Setting, share: float) -> tuple[list[Settin
     if 0 < len(switches) < len(names):
         backs += [switches, [name for name in names if name not in switches]]
         labels += ["NICs alone", "switches alone"]
-    settings = [put_back(full, back, today) for back in backs]
+    settings = [space.put_back(full, back, today) for back in backs]
     scores = evaluate(search.problem, settings, search.draws(1))
     gain, changed = -np.expm1(scores.goal) + 0.0, [*map(space.changed, settings)]
     table = pd.DataFrame(

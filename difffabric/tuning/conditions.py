@@ -83,7 +83,8 @@ class Condition:
         slow = random.choice(links, int(np.ceil(self.slow_links * len(links))), replace=False)
         share = np.array(network.capacity_share)
         share[:, np.concatenate([2 * slow, 2 * slow + 1])] *= self.slow_to
-        shared_bytes = fabric.buffer_bytes - set_aside_bytes(fabric).max()
+        buffer_bytes = np.asarray(network.buffer_bytes)
+        shared_bytes = (buffer_bytes - set_aside_bytes(fabric).max()).clip(0)
         late_us = np.append(
             random.uniform(0, self.jitter_us, fabric.nodes)[scenario.traffic.src], 0
         )
@@ -94,7 +95,7 @@ class Condition:
                 capacity_share=share,
                 cnp_delay_us=np.maximum(network.cnp_delay_us, self.cnp_delay_us),
                 cnp_gap_per_port=np.asarray(per_port, float) if nic.limits_cnps else None,
-                buffer_bytes=np.asarray(network.buffer_bytes) - (1 - self.buffer) * shared_bytes,
+                buffer_bytes=buffer_bytes - (1 - self.buffer) * shared_bytes,
             ),
             schedule=replace(schedule, start_us=np.asarray(schedule.start_us) + late_us),
             limit_us=np.asarray(model.limit_us) / self.least_speed + self.jitter_us,

@@ -116,9 +116,9 @@ def gradient_shares(
 def _by_value(space: Space, scenario: Scenario, gradient: Setting) -> Point:
     """The engine's gradient by each port's thresholds, summed over the ports of a group."""
     base, slopes = space.base, {name: np.atleast_1d(gradient[name]) for name in space.names}
-    if base.groups:
+    if np.ndim(gradient.pmax):
         group = scenario.group_of_ports(base)
-        scale = per_port(scenario, base.replace(**dict.fromkeys(THRESHOLDS, 1)))
+        scale = per_port(scenario, base.replace(**dict.fromkeys(THRESHOLDS, 1)), spelled_out=True)
         for name in slopes.keys() & THRESHOLDS:
             by_port = slopes[name][: len(group)] * scale[name][: len(group)]
             slopes[name] = np.bincount(group, by_port, len(base.groups))

@@ -12,7 +12,7 @@ from difffabric.tuning.evaluation import Draw, evaluate, fit, for_engine
 from difffabric.tuning.objectives import FIGURES
 from difffabric.tuning.problem import Problem
 from difffabric.tuning.search import distinct
-from difffabric.tuning.space import Space, put_back
+from difffabric.tuning.space import Space
 from difffabric.tuning.what_if import WHAT_IF, bound_us
 
 _SHOWN = ("completion_us", "queue_delay_us", "paused_us", "cost_us")
@@ -44,15 +44,14 @@ def changes(
     """Each changed knob: how much worse the objective is when it alone is put back, and its share
     of the gradient. Without draws, the values alone.
     """
-    names, today = space.changed(answer), problem.scenarios[0].setting
-    before, after = (space.base.to_dict() | each.to_dict() for each in (today, answer))
+    names, before, after = space.changed(answer), space.today.to_dict(), answer.to_dict()
     table = pd.DataFrame(
         [(name, before[name], after[name]) for name in names],
         columns=["knob", "before", "after"],
         dtype=object,
     ).assign(loss_if_reverted=np.nan, gradient_share=np.nan)
     if names and draws:
-        reverted = [put_back(answer, [name], space.base) for name in names]
+        reverted = [space.put_back(answer, [name], space.today) for name in names]
         goal = evaluate(problem, [answer, *reverted], draws).goal
         table["loss_if_reverted"] = np.expm1(goal[1:] - goal[0])
     if names and draws and with_gradients:

@@ -48,8 +48,6 @@ def train_law(
         raise InputError(f"{law!r} holds no arrays to train; `tune` is for a law's knobs")
     if steps < 1 or batch_size < 1:
         raise InputError("training needs at least one step, and one scenario in a batch")
-    if any(each.setting.groups for each in scenarios):
-        raise InputError("training takes thresholds for the whole fabric, not by group")
     law = jax.tree.map(np.asarray, law)  # a weak type would turn strong, and compile again
     wanted, random, count = Objective.of(objective), np.random.default_rng(seed), len(scenarios)
     slopes_of = partial(batch.gradients, WeightedLoss(wanted.customs), by=("law",))

@@ -9,9 +9,9 @@ import pandas as pd
 from jaxtyping import Float
 
 from difffabric import batch
-from difffabric.control.knobs import THRESHOLDS
+from difffabric.control.knobs import KNOBS, THRESHOLDS, Knob
 from difffabric.control.law import RateLaw
-from difffabric.control.laws import law_of
+from difffabric.control.laws import LAW_KNOBS, law_of
 from difffabric.engine.build import build, per_port
 from difffabric.engine.types import Outcome
 from difffabric.errors import InputError
@@ -68,7 +68,7 @@ def sensitivity(
     """Rank everything in the fabric and the setting by its effect on the objective.
 
     `objective` is as for `tune`. The `confirm` rows that matter most, and as many links, are then
-    checked in `mode`, by `seeds` pairs of runs with the value 10% up and 10% down.
+    checked in `mode`, by `seeds` pairs of runs with the value 10% up and down, within its range.
     """
     check_scenario(scenario)
     if confirm < 0 or seeds < 2:
@@ -116,7 +116,10 @@ def _items(scenario: Scenario, law: RateLaw) -> pd.DataFrame:
         ("link", f"{names[a]} - {names[b]}", link, fabric.gbps[link])
         for link, (a, b) in enumerate(fabric.ends)
     ]
-    rows += [("buffer", names[node], i, fabric.buffer_bytes) for i, node in enumerate(switches)]
+    rows += [
+        ("buffer", names[node], i, fabric.node_buffer_bytes[node])
+        for i, node in enumerate(switches)
+    ]
     values = {knob.name: knob.default for knob in law.knobs} | setting.own
     for knob in dict.fromkeys((*setting.acting_knobs(scenario.nic), *values)):
         if knob not in THRESHOLDS and knob not in _FLAGS:
@@ -129,23 +132,36 @@ def _items(scenario: Scenario, law: RateLaw) -> pd.DataFrame:
 
 def _elasticities(run: batch.Run, slopes: dict[str, Any], kind: str) -> Float[np.ndarray, " item"]:
     if kind not in _NUMBERS:
-        return np.atleast_1d(run.setting[kind] * slopes["setting"][kind])
+        each = np.atleast_1d(run.setting[kind] * slopes["setting"][kind])
+        return each if kind in THRESHOLDS else each.sum(keepdims=True)
     each = np.sum([getattr(run.model.network, k) * slopes[k] for k in _NUMBERS[kind]], axis=0)
     return each[:-1].reshape(-1, 2).sum(axis=1) if kind == "link" else each
 
 
-def _changed(run: batch.Run, kind: str, index: int, factor: float) -> batch.Run:
-    """With one item's value times the factor."""
+def _changed(
+    run: batch.Run, kind: str, index: int, factor: float, knobs: dict[str, Knob]
+) -> tuple[batch.Run, float]:
+    """With one item's value times the factor, and the factor that its range left of that.
+
+    A NIC's knob moves on all NICs, each from its own value.
+    """
+
+    def chosen(values: Any) -> np.ndarray:
+        item = np.arange(np.size(values)).reshape(np.shape(values)) // (2 if kind == "link" else 1)
+        return (item == index) | (kind not in (*THRESHOLDS, *_NUMBERS))
 
     def scaled(values: Any) -> np.ndarray:
-        item = np.arange(np.size(values)).reshape(np.shape(values)) // (2 if kind == "link" else 1)
-        return np.asarray(values) * np.where(item == index, factor, 1)
+        return np.asarray(values) * np.where(chosen(values), factor, 1)
 
-    if kind not in _NUMBERS:
-        return run._replace(setting=run.setting.replace(**{kind: scaled(run.setting[kind])}))
-    network = run.model.network
-    network = network.replace(**{name: scaled(getattr(network, name)) for name in _NUMBERS[kind]})
-    return run._replace(model=run.model._replace(network=network))
+    if kind in _NUMBERS:
+        network = run.model.network
+        network = network.replace(**{k: scaled(getattr(network, k)) for k in _NUMBERS[kind]})
+        return run._replace(model=run.model._replace(network=network)), factor
+    setting, now = run.setting, np.asarray(run.setting[kind])
+    ranges = {"kmin_kb": (0, setting.kmax_kb), "kmax_kb": (setting.kmin_kb, np.inf)}
+    values = scaled(now).clip(*ranges.get(kind, knobs[kind].limits))
+    moved = (values[chosen(now)].sum() + 1e-30) / (now[chosen(now)].sum() + 1e-30)
+    return run._replace(setting=setting.replace(**{kind: values})), moved
 
 
 def _sampled_slopes(
@@ -156,13 +172,15 @@ def _sampled_slopes(
     seeds: int,
     progress: Callable[[float], None] | None,
 ) -> Float[np.ndarray, "row seed"]:
-    runs = [
-        changed._replace(seed=seed)
+    knobs = KNOBS | LAW_KNOBS[run.setting.law] | {knob.name: knob for knob in law.knobs}
+    changed = [
+        _changed(run, kind, index, np.exp(step), knobs)
         for kind, index in zip(rows["kind"], rows["index"], strict=True)
-        for changed in (_changed(run, kind, index, np.exp(each)) for each in (CHANGE, -CHANGE))
-        for seed in range(seeds)
+        for step in (CHANGE, -CHANGE)
     ]
+    runs = [each._replace(seed=seed) for each, _ in changed for seed in range(seeds)]
     pairs = zip(runs, batch.run_many(runs, law, progress), strict=True)
     logs = np.array([loss(each.model, result, each.weights) for each, result in pairs], float)
     up, down = logs.reshape(len(rows), 2, seeds).swapaxes(0, 1)
-    return (up - down) / (2 * CHANGE)
+    spans = np.log([factor for _, factor in changed]).reshape(-1, 2) @ [1, -1]
+    return (up - down) / spans.clip(1e-9)[:, None]

@@ -1,7 +1,8 @@
 """The search space: each free knob's logarithm, scaled to [0, 1]."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self, get_args
 
 import jax.numpy as jnp
@@ -46,9 +47,12 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Space:
-    """`base` gives every knob that has no axis, and the grouping of the thresholds."""
+    """A point gives each free knob one value for all NICs, or for each group of ports. The other
+    knobs stay as each device has them `today`.
+    """
 
-    base: Setting
+    today: Setting
+    base: Setting  # the same, with its thresholds grouped as the axes are
     axes: tuple[Axis, ...]
     scenarios: tuple[Scenario, ...]
 
@@ -73,16 +77,23 @@ class Space:
         acting = {k for each in scenarios for k in current.acting_knobs(each.nic)}
         acting |= table.keys() - KNOBS.keys()
         names = _free(table, acting, knobs, freeze, bounds)
-        if current.groups and not set(THRESHOLDS) <= set(names):
-            by = by if by == "port" else current.by  # a frozen threshold keeps its every value
+        by_device = any(each.setting.nics or each.setting.by == "port" for each in scenarios)
+        if by_device and any(each.setting != current for each in scenarios):
+            raise InputError(
+                "one setting must serve the mix, but its devices' own values differ from one "
+                "scenario to the next: give each scenario the same dumps, or the same setting"
+            )
+        if current.by in ("speed", "tier") and by != "port" and not set(THRESHOLDS) <= set(names):
+            by = current.by  # as the frozen threshold is
         defaults = {knob.name: np.asarray(float(knob.default)) for knob in own}
-        base = regroup(replace(current, own=defaults | current.own), scenarios, by)
+        today = replace(current, own=defaults | current.own)
+        base = regroup(today, scenarios, by)
         per_100g, scale = scenarios[0].fabric.host_gbps / 100, _scales(base, scenarios)
         axes = [
             _axis(table[name], bounds.get(name), per_100g, scale if name in THRESHOLDS else 1.0)
             for name in names
         ]
-        return cls(base, _ordered_thresholds(axes, base), tuple(scenarios))
+        return cls(today, base, _ordered_thresholds(axes, base), tuple(scenarios))
 
     @property
     def size(self) -> int:
@@ -122,12 +133,46 @@ class Space:
         setting = regroup(setting, self.scenarios, self.base.by)
         return self._on_grid({name: setting[name] for name in self.names})
 
+    @cached_property
+    def nearest_today(self) -> Setting:
+        """Today's setting, but for knobs that some device holds outside the user's bounds."""
+        held = {
+            k: np.append(self.today[k], [*self.today.own_values(k).values()]) for k in self.names
+        }
+        group: Any = 0
+        if self.today.groups or self.base.groups:
+            held |= _at_ports(self.today, self.scenarios, self.base.by)
+            group = _group_index(self.base, self.scenarios)
+        within = []
+        for knob, low, high, hard in self.axes:
+            at, values = group if knob.name in THRESHOLDS else 0, held[knob.name]
+            if not hard or (values.clip(low.ravel()[at], high.ravel()[at]) == values).all():
+                within.append(knob.name)
+        return self.put_back(self.adopt(self.base), within, self.today)
+
+    def put_back(
+        self, setting: Setting, names: Collection[str], earlier: Setting, xp: Any = np
+    ) -> Setting:
+        """With these knobs as each device had them. A threshold that passes the other takes it
+        along.
+        """
+        setting = setting.with_knobs_of(earlier, [k for k in names if k not in THRESHOLDS])
+        if not (back := [name for name in THRESHOLDS if name in names]):
+            return setting
+        if len(back) == len(THRESHOLDS):
+            return replace(setting, by=earlier.by, groups=earlier.groups).with_knobs_of(
+                earlier, back
+            )
+        kinds = {setting.by, earlier.by} - {"fabric"} or {setting.by}
+        by = kinds.pop() if len(kinds) == 1 else "port"
+        setting, earlier = (regroup(each, self.scenarios, by) for each in (setting, earlier))
+        return _in_order(setting.with_knobs_of(earlier, back), "kmax_kb" in back, xp)
+
     def changed(self, setting: Setting) -> list[str]:
-        """The free knobs in which the setting differs from the current one."""
-        current = self.scenarios[0].setting
-        before, after = (self.base.to_dict() | each.to_dict() for each in (current, setting))
-        if current.by != setting.by:  # one threshold may be written in two ways
-            for values, each in ((before, current), (after, setting)):
+        """The free knobs in which the setting differs from the current one, on any device."""
+        before, after = (self.today.to_dict() | each.to_dict() for each in (self.today, setting))
+        if self.today.by != setting.by:  # one threshold may be written in two ways
+            for values, each in ((before, self.today), (after, setting)):
                 values |= {
                     k: v.tolist() for k, v in _at_ports(each, self.scenarios, "port").items()
                 }
@@ -136,6 +181,7 @@ class Space:
     def at_edges(self, setting: Setting) -> list[str]:
         """The changed knobs that lie at an end of their usual range, where devices allow more."""
         changed = self.changed(setting)
+        setting = regroup(setting, self.scenarios, self.base.by)
         return [
             knob.name
             for knob, low, high, hard in self.axes
@@ -158,43 +204,48 @@ class Space:
         return self._setting(values, np)
 
     def _setting(self, values: dict[str, Any], xp: Any) -> Setting:
-        kmin, kmax = (values.get(name, self.base[name]) for name in ("kmin_kb", "kmax_kb"))
-        if "kmax_kb" in values:
-            values["kmax_kb"] = xp.maximum(kmin, kmax)
-        elif "kmin_kb" in values:
-            values["kmin_kb"] = xp.minimum(kmin, kmax)
-        return self.base.replace(**values)
+        frozen, setting = [k for k in THRESHOLDS if k not in values], self.base.replace(**values)
+        if "kmin_kb" in values and "kmax_kb" in values:
+            setting = _in_order(setting, False, xp)
+        return self.put_back(setting, frozen, self.today, xp)
 
 
-def put_back(setting: Setting, names: Sequence[str], earlier: Setting) -> Setting:
-    """With these knobs as they were. A threshold that passes the other takes it along."""
-    kmin, kmax = ((earlier if name in names else setting)[name] for name in ("kmin_kb", "kmax_kb"))
-    if "kmax_kb" in names:
-        kmin = np.minimum(kmin, kmax)
-    values = {name: earlier[name] for name in names}
-    return setting.replace(**values | {"kmin_kb": kmin, "kmax_kb": np.maximum(kmin, kmax)})
+def _in_order(setting: Setting, kmax_stands: bool, xp: Any) -> Setting:
+    kmin, kmax = setting.kmin_kb, setting.kmax_kb
+    if kmax_stands:
+        return setting.replace(kmin_kb=xp.minimum(kmin, kmax))
+    return setting.replace(kmax_kb=xp.maximum(kmin, kmax))
 
 
 def regroup(setting: Setting, scenarios: Sequence[Scenario], by: By) -> Setting:
     """The setting with its thresholds grouped in another way; a group takes its ports' median."""
     if setting.by == by == "fabric":
         return setting
-    names, group = np.unique(_ports(scenarios, by)[0], return_inverse=True)
+    names, first, group = np.unique(
+        _ports(scenarios, by)[0], return_index=True, return_inverse=True
+    )
     values: dict[str, Any] = {}
     for name, at_ports in _at_ports(setting, scenarios, by).items():
-        medians = np.array([np.median(at_ports[group == each]) for each in range(len(names))])
-        values[name] = medians.reshape(()) if by == "fabric" else medians
+        if by == "port" or setting.by in ("fabric", by):  # a group's ports then all agree
+            values[name] = at_ports[first]
+        else:
+            medians = np.array([np.median(at_ports[group == each]) for each in range(len(names))])
+            values[name] = medians.reshape(()) if by == "fabric" else medians
     return replace(setting, **values, by=by, groups=() if by == "fabric" else tuple(names.tolist()))
 
 
 def _at_ports(setting: Setting, scenarios: Sequence[Scenario], by: By) -> dict[str, np.ndarray]:
     """The thresholds of each port that marks, as a grouping `by` would write them."""
-    index = np.concatenate([each.group_of_ports(setting)[each.fabric.marks] for each in scenarios])
+    index = _group_index(setting, scenarios)
     scale = _ports(scenarios, "fabric")[1] ** (_stands_as_is(by) - _stands_as_is(setting.by))
     return {
-        name: np.atleast_1d(setting[name])[index] * (scale if KNOBS[name].scales else 1)
+        name: setting[name].reshape(-1)[index] * (scale if KNOBS[name].scales else 1)
         for name in THRESHOLDS
     }
+
+
+def _group_index(setting: Setting, scenarios: Sequence[Scenario]) -> np.ndarray:
+    return np.concatenate([each.group_of_ports(setting)[each.fabric.marks] for each in scenarios])
 
 
 def _stands_as_is(by: By) -> int:

@@ -1,7 +1,6 @@
 """`tune`: search for candidates, choose one, and test it on fresh draws."""
 
 import time
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Literal
@@ -14,7 +13,7 @@ from difffabric.control.knobs import THRESHOLDS
 from difffabric.control.law import RateLaw
 from difffabric.control.laws import is_users
 from difffabric.control.setting import By, Setting
-from difffabric.errors import InputError, InputWarning, unknown
+from difffabric.errors import InputError, unknown
 from difffabric.scenario import Scenario
 from difffabric.simulation import setting_of
 from difffabric.tuning import starts as known
@@ -76,8 +75,8 @@ def tune(
     The search starts from the current setting and from `starts` (by default a few that recover
     quickly). `method` is `"gradient"` (descent, then polish), `"descent"` alone, or a
     baseline: `"cma"`, `"annealing"`, `"evolution"`, `"random"`. `mode` may be a rate law of your
-    own. `effort` multiplies the number of runs. `on_best` is shown each best setting so far, and
-    Ctrl-C ends the search with it.
+    own; CMA-ES tunes one that has no gradient. `effort` multiplies the number of runs. `on_best`
+    is shown each best setting so far, and Ctrl-C ends the search with it.
     """
     scenarios = (scenario,) if isinstance(scenario, Scenario) else tuple(scenario)
     if method not in METHODS:
@@ -92,9 +91,7 @@ def tune(
     if knobs is None and is_users(law):
         knobs = [*THRESHOLDS, *(knob.name for knob in law.knobs if knob.search)]
     space = Space.of(scenarios, knobs=knobs, freeze=freeze, bounds=bounds, by=by, own=law.knobs)
-    if method not in BASELINES and not (law.smooth or law.differentiable_form()):
-        message = f"{law!r} has no `differentiable_form`, so it is tuned by CMA-ES"
-        warnings.warn(message, InputWarning, stacklevel=2)
+    if method == "gradient" and not (law.smooth or law.differentiable_form()):
         method = "cma"
     starts = known.usual(first) if starts is None else starts
     origins = [setting_of(first, each) for each in (None, *starts)]
@@ -152,7 +149,7 @@ def begin(
             report(0, "compiling the gradient")
         return search
 
-    compiling = [partial(compile_gradients, problem, space.base)] if descends else []
+    compiling = [partial(compile_gradients, problem, space.adopt(space.base))] if descends else []
     return run_concurrently([started, *compiling])[0]
 
 

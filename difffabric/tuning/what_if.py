@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from difffabric.diagnosis.paths import Routing
 from difffabric.engine.build import build, route
 from difffabric.engine.compiling import to_device
 from difffabric.engine.types import Model
@@ -20,19 +21,24 @@ _MOST_BALANCED = 200_000  # messages
 
 def bound_us(scenario: Scenario, ideal_us: ArrayLike) -> float:
     """No setting finishes sooner on these routes: not before the longest chain of messages, each
-    alone on the fabric, nor before a port has carried all that is released from some time on.
+    alone on the fabric, nor before a port or trunk has carried all that is released from a time on.
     """
-    traffic, model = scenario.traffic, build(scenario)
-    network, ideal_us = model.network, np.asarray(ideal_us, float)
+    traffic, routing, ideal_us = scenario.traffic, Routing(scenario), np.asarray(ideal_us, float)
+    network, paths = build(scenario).network, routing.paths(0)
     release_us = traffic.earliest_start_us(ideal_us)
     latest_first = np.argsort(-release_us, kind="stable")
-    ports = np.asarray(model.routes.data)[latest_first]
-    message, hop = np.nonzero(ports != NO_PORT)
-    port, message = ports[message, hop], latest_first[message]
     best_share = np.asarray(network.capacity_share).max(axis=0).clip(1e-9)
-    speed = np.asarray(network.speed) * scenario.nic.efficiency * best_share
+    speed = paths.over_ports(
+        np.add, np.asarray(network.speed) * scenario.nic.efficiency * best_share
+    )
+    hops, none = paths.hops, scenario.fabric.ports
+    if not routing.link_gbps.all():  # only the hosts' links are then sure to carry a message
+        hops = np.where((hops == paths.first.hops) | (hops == paths.last.hops), hops, none)
+    message, place = np.nonzero(hops[latest_first] != none)
+    message = latest_first[message]
+    port, speed = hops[message, place], speed[message, place]
     packets = np.ceil(traffic.bytes / scenario.nic.payload_bytes)
-    work_us = (traffic.bytes + packets * scenario.nic.header_bytes)[message] / speed[port]
+    work_us = (traffic.bytes + packets * scenario.nic.header_bytes)[message] / speed
     port_us = release_us[message] + pd.Series(work_us).groupby(port).cumsum().to_numpy()
     return float(max((release_us + ideal_us).max(), port_us.max(initial=0)))
 
@@ -40,7 +46,11 @@ def bound_us(scenario: Scenario, ideal_us: ArrayLike) -> float:
 def _without_collisions(scenario: Scenario) -> Model | None:
     """Each connection takes, of several ECMP draws, the route that is least loaded so far."""
     traffic, model = scenario.traffic, build(scenario)
-    if not len(scenario.fabric.uplinks) or len(traffic) > _MOST_BALANCED:
+    if (
+        scenario.fabric.routing != "ecmp"
+        or not len(scenario.fabric.uplinks)
+        or len(traffic) > _MOST_BALANCED
+    ):
         return None
     free = traffic.replace(path=traffic.path[:, :0], ack_path=traffic.ack_path[:, :0])
     drawn = [route(scenario.replace(traffic=free, ecmp_seed=n + 1)) for n in range(_ROUTE_DRAWS)]

@@ -64,6 +64,15 @@ def test_a_law_as_the_mode_does_not_run_under_the_names_of_others(vary):
         variants_of(incast(), vary, named("rate"))
 
 
+def test_a_law_of_ones_own_may_stand_among_the_laws():
+    variants = variants_of(incast(), {"law": ["hpcc", own := named("rate")]})
+    assert [(each.scenario.setting.law, each.mode) for each in variants] == [
+        ("hpcc", "sampled"),
+        ("dcqcn", own),
+    ]
+
+
+@pytest.mark.thorough
 def test_a_law_of_ones_own_is_compared_beside_a_built_in_one():
     times_us = compare(incast(), {"law": ["dcqcn", named("rate")]}, seeds=2).table["time_us"]
     assert times_us[0] == pytest.approx(float(simulate(incast()).completion_us), rel=0.15)

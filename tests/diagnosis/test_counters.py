@@ -94,7 +94,7 @@ OTHERS = [
     "     Port    TxQ    Counter/pkts\nEthernet0    UC3              17\n",
     "Ethernet0 Last cached time was 2026-08-03T09:12:44.204117\n",
     "[root@gpu0 ~]# ethtool -S $each | grep rx_prio3_pause\n",
-    "Mon 03 Aug 2026 09:12:44 AM UTC\n\n",
+    "Mon 03 Aug 2026 09:12:44 AM UTC\nleaf1\n\n",
 ]
 TABLES = [
     [["Port Rx", "PFC2", "PFC3"], ["Ethernet0", "1", "1,200"], ["Ethernet8", "2", "7"]],

@@ -285,6 +285,17 @@ def test_nothing_on_the_front_is_beaten_in_both_figures():
     assert plot_front(table).axes[0].lines
 
 
+@pytest.mark.parametrize(
+    "law", [pytest.param(law, marks=pytest.mark.thorough) for law in ("dctcp", "timely", "hpcc")]
+)
+def test_every_law_has_a_front(law):
+    scenario = incast().replace(setting=incast().setting.overlaid({"law": law}, incast()))
+    table = front(scenario, effort=0.05)
+    assert {*table["law"]} == {law} and table["on_front"].any()
+    today_us = table.set_index("name")["completion_us"]["current"]
+    assert today_us == pytest.approx(float(simulate(scenario).completion_us), rel=0.1)
+
+
 class Rate(NamedTuple):
     rate_mbps: object
 

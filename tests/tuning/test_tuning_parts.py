@@ -11,14 +11,16 @@ from tuning_support import colliding, incast
 from difffabric import InputError, Scenario, Setting, Traffic
 from difffabric.cli import tune_options
 from difffabric.control.knobs import KNOBS
+from difffabric.control.nic import Nic
 from difffabric.engine.build import build, route
 from difffabric.fabric import fat_tree, leaf_spine, star
-from difffabric.tuning import Condition
+from difffabric.tuning import Condition, pareto
 from difffabric.tuning.conditions import conditions_for
 from difffabric.tuning.guards import guards_of
 from difffabric.tuning.objectives import FIGURES, Objective
 from difffabric.tuning.problem import Problem
 from difffabric.tuning.scores import Scores
+from difffabric.tuning.search import Search
 from difffabric.tuning.space import Space
 from difffabric.tuning.verdict import Verdict
 from difffabric.tuning.what_if import bound_us
@@ -238,6 +240,33 @@ def test_a_condition_changes_what_it_names():
     assert model.network.buffer_bytes == pytest.approx(fabric.buffer_bytes / 2, rel=0.05)
     assert 0 < np.ptp(model.schedule.start_us[:-1]) < 8
     assert np.asarray(build(FAST_UPLINKS).network.capacity_share).min() == 1
+
+
+def test_another_nic_as_a_condition_reacts_as_that_nic_with_the_same_packets():
+    nic, old = Condition(nic="connectx-3").scenario(FAST_UPLINKS).nic, Nic.named("connectx-3")
+    assert nic.behaviours == old.behaviours != FAST_UPLINKS.nic.behaviours
+    assert (nic.cnp_gap, nic.payload_bytes) == (old.cnp_gap, FAST_UPLINKS.nic.payload_bytes)
+
+
+@pytest.mark.parametrize("routing", ["spray", "adaptive"])
+def test_spread_packets_are_bound_by_all_their_uplinks_together(routing):
+    fabric = leaf_spine(2, 4, spines=2, uplink_gbps=50).replace(routing=routing)
+    for senders in (1, 3):
+        traffic = Traffic.of(np.arange(senders), 4 + np.arange(senders), 1e6)
+        found_us = bound_us(Scenario(fabric, traffic, nic="hpcc-ns3"), np.zeros(senders))
+        assert found_us == pytest.approx(senders * 83, rel=0.01)
+
+
+@pytest.mark.parametrize("law", ["dcqcn", "dctcp", "timely", "hpcc"])
+def test_a_fronts_descents_start_under_the_scenarios_law(law, monkeypatch):
+    scenario, started = (
+        incast().replace(setting=incast().setting.overlaid({"law": law}, incast())),
+        [],
+    )
+    monkeypatch.setattr(pareto, "descend", lambda search, starts, _: started.append(starts[0].law))
+    problem = Problem.of([scenario], Objective.of(), conditions=[])
+    pareto._descended(Search(problem, Space.of([scenario]), *[None] * 6), 10)
+    assert started == [law] * 2
 
 
 def test_the_given_condition_comes_first_and_the_others_are_named():

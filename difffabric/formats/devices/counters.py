@@ -20,7 +20,9 @@ _RDMA_DEVICE = re.compile(r"(?i)(?:^|[/\s])([\w.-]++)/ports/(\d)/|^\s*link ([\w.
 _INTERFACE = re.compile(r"(?i)ethtool\s+(?:-S|--statistics)\s+([\w.-]+)")
 _COMMAND = re.compile(r"(?i)^\s*#|^\S{0,200}[$#>](\s|$)|(^|\s)(ethtool|e?grep|cat|show)\s")
 _RULE = re.compile(r"\s*+\+?[=-]{3}[\s+=-]*+")
-_PORT = re.compile(r"(?i)[a-z][a-z-]*\d[\w/.-]*")
+_ROW = re.compile(
+    r"(?i)\s*+[a-z][a-z-]*+\d[\w/.-]*+\s(.*\s)?([\d,]++|N/A)(?!\S)"
+)  # a port's counts
 
 
 def read_counters(path: PathLike, priority: int = 3) -> Reading:
@@ -74,10 +76,10 @@ def _of_sonic(path: PathLike, lines: list[tuple[int, str]], priority: int) -> It
         words = re.sub(r"(?i)port\s+([rt]x)\b", r"Port_\1", text).split()
         if words[0].lower() in ("port_rx", "port_tx", "port"):
             header = [word.lower() for word in words]
-        elif not _PORT.fullmatch(words[0]):
+        elif not _ROW.match(text):
             is_heading = _RULE.fullmatch(below) and not _RULE.fullmatch(text)
             header = [] if is_heading or _COMMAND.search(text) else header
-        elif {f"pfc{priority}", "ecnmarked/pkts"} & {*header} and "cached time" not in text.lower():
+        elif {f"pfc{priority}", "ecnmarked/pkts"} & {*header}:
             with at(path, line):
                 if len(words) != len(header):
                     raise InputError(f"{len(words)} cells, but the header has {len(header)}")
