@@ -9,7 +9,6 @@ import numpy as np
 from difffabric.control.knobs import THRESHOLDS
 from difffabric.control.setting import Setting, speed_group
 from difffabric.fabric.topology import Fabric
-from difffabric.formats.devices.grids import on_grid
 from difffabric.scenario import Scenario
 
 
@@ -44,10 +43,9 @@ class Profile(NamedTuple):
             return cls(float(match[2].replace("p", ".")), group, Ecn(0, 0, 0))
         return None
 
-    def held(self) -> tuple[int, int, int]:
-        """Bytes, bytes and whole percent, as switches hold them."""
-        low, high = (on_grid(self.name, round(kb * 1000), 0, 2**32 - 1) for kb in self.ecn[:2])
-        return low, high, on_grid(f"{self.name}'s probability in %", self.ecn.pmax * 100, 0, 100)
+    @property
+    def ports(self) -> str:
+        return f"ports of {self.gbps:g} Gb/s" + f" ({self.group})" * bool(self.group)
 
 
 def marking_speeds(fabric: Fabric) -> list[float]:
@@ -79,6 +77,26 @@ def port_profiles(scenario: Scenario, setting: Setting) -> dict[int, Profile]:
         for port, gbps in enumerate(fabric.port_gbps.tolist())
         if fabric.marks[port]
     }
+
+
+def at_ports(scenario: Scenario, setting: Setting) -> dict[int, Ecn]:
+    return {port: each.ecn for port, each in port_profiles(scenario, setting).items()}
+
+
+def from_ports(by_port: Mapping[int, Ecn], scenario: Scenario) -> dict[str, Any]:
+    """The knobs for these thresholds of all ports that mark: by speed, by tier, or else by port."""
+    fabric, ports = scenario.fabric, sorted(by_port)
+    speeds, values = fabric.port_gbps[ports].tolist(), [by_port[port] for port in ports]
+    by_gbps = set(zip(speeds, values, strict=True))
+    if len(by_gbps) == len(set(speeds)):
+        return from_speeds(dict(sorted(by_gbps)), fabric.host_gbps)
+    at_host = [
+        ecn.scaled(fabric.host_gbps / gbps) for gbps, ecn in zip(speeds, values, strict=True)
+    ]
+    by_tier = set(zip(scenario.port_groups("tier"), at_host, strict=True))
+    if len(by_tier) == len(dict(by_tier)):
+        return from_groups(dict(sorted(by_tier)))
+    return from_groups(dict(zip(scenario.port_groups("port"), values, strict=True)))
 
 
 def from_speeds(by_gbps: Mapping[float, Ecn], host_gbps: float) -> dict[str, Any]:

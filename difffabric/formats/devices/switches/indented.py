@@ -1,82 +1,199 @@
 """What EOS and NX-OS share: configurations in which indentation nests each mode's statements."""
 
 import re
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Self
 
 from difffabric import units
 from difffabric.errors import InputError, at, warn
+from difffabric.fabric.names import port_key
+from difffabric.fabric.topology import Fabric
 from difffabric.files import PathLike, read_text
-from difffabric.formats.devices.switches.switch import Key, Statements, Switch
-from difffabric.formats.devices.thresholds import Ecn
-
-_THRESHOLDS = re.compile(
-    r"minimum-threshold (\S+) (\w+) maximum-threshold (\S+) (\w+)(?:.*probability (\S+))?"
+from difffabric.formats.devices.plan import comment, script
+from difffabric.formats.devices.switches.switch import (
+    GIVE_THRESHOLDS,
+    Change,
+    Key,
+    LackError,
+    Statements,
+    Switch,
+    is_ours,
+    port_range,
 )
+from difffabric.formats.devices.thresholds import Ecn, Profile
+
+_SIZES = re.compile(r"minimum-threshold (\S+) (\w+) maximum-threshold (\S+) (\w+)")
+_CHANCE = re.compile(r"(?<=probability )\S+")
 _BYTES = {"bytes": 1, "kbytes": 1000, "mbytes": 10**6}
-_MICROSECONDS = {"microseconds": 1, "milliseconds": 1000}
+_MICROSECONDS = {"microseconds": 1, "milliseconds": 1000, "us": 1, "ms": 1000}
+_ETHERNET = r"(?i:e(?:t|th|thernet)? ?)\d[\d/]*"
+_MAX_DEPTH = 64
 
 
 class Indented(Switch):
     """A statement's value is its whole line. Its key ends in the words that `no` takes."""
 
     mark = "!"
+    marking_word = "random-detect"
+    least_percent = 1
     replaceable: ClassVar[re.Pattern[str]]  # statements of which a mode holds only one
     indent: ClassVar[str]
+    marking: ClassVar[str]  # the key of the statement that gives the thresholds
+    usual_unit: ClassVar[str]
+    chance_word: ClassVar[str]
+    ending: ClassVar[str] = ""  # of a new such statement
 
     @classmethod
     def read(cls, path: PathLike) -> Self:
         statements: Statements = {}
-        modes: list[tuple[int, str]] = []
-        for line, text in enumerate(read_text(path).expandtabs(4).split("\n"), start=1):
+        modes: list[tuple[int, list[str]]] = []  # an interface range is several modes at once
+        whole = read_text(path)
+        for line, text in enumerate(whole.expandtabs(4).split("\n"), start=1):
             if not (words := " ".join(text.split())) or words.startswith("!"):
                 continue
             depth = len(text) - len(text.lstrip())
             modes = [mode for mode in modes if mode[0] < depth]
-            key = (*(name for _, name in modes), (cls.replaceable.match(words) or [words])[0])
             with at(path, line):
                 if words.startswith("random-detect") and not modes:
                     raise InputError("the indentation is lost; save the configuration as printed")
-            statements[key] = words
-            modes.append((depth, words))
-        return cls(statements, Path(path).name)
+                if len(modes) > _MAX_DEPTH:
+                    raise InputError(f"modes are nested over {_MAX_DEPTH} deep, the limit")
+                lines = [words]
+                if not modes and re.fullmatch(rf"interface {_ETHERNET} ?[-,].*", words):
+                    ports = port_range(words.removeprefix("interface").replace(" - ", "-"))
+                    lines = [f"interface {port}" for port in ports]
+            inner = tuple(names[0] for _, names in modes[1:])
+            for mode in [(top, *inner) for top in modes[0][1]] if modes else [()]:
+                statements |= {(*mode, (cls.replaceable.match(x) or [x])[0]): x for x in lines}
+            modes.append((depth, lines))
+        return cls(statements, str(path), is_excerpt=is_ours(whole))
 
-    @property
+    @cached_property
     def hostname(self) -> str:
         return next(iter(self.matches((), r"(?:hostname|switchname) (\S+)")), "")
 
     def matches(self, mode: Key, pattern: str) -> list[str]:
         """The pattern's group in each of a mode's own statements."""
-        lines = (line for key, line in self.under(*mode).items() if len(key) == 1)
+        lines = self.row(*mode).values()
         return [match[1] for line in lines if (match := re.fullmatch(pattern, line))]
 
-    def thresholds(self, line: str, gbps: float) -> Ecn | None:
-        if not (match := _THRESHOLDS.search(line)):
-            return None
+    def first(self, modes: Sequence[Key], pattern: str) -> str:
+        """The same, from the mode that prevails."""
+        return next((found[-1] for mode in modes if (found := self.matches(mode, pattern))), "")
+
+    @cached_property
+    def _interfaces(self) -> dict[str, str]:
+        return {port_key(name): name for name in self.matches((), r"interface (.+)")}
+
+    @cached_property
+    def listed_ports(self) -> list[str]:
+        return self.matches((), rf"interface ({_ETHERNET})")
+
+    def channel(self, port: str) -> str:
+        """The port channel that a port is in, or else the port."""
+        number = self.first([(f"interface {port}",)], r"channel-group (\d+).*")
+        return self._interfaces.get(port_key(f"po{number}"), port)
+
+    def is_in_use(self, port: str) -> bool:
+        return "shutdown" not in self.row(f"interface {port}")
+
+    @abstractmethod
+    def marking_lines(self, place: Key) -> list[str]:
+        """Every statement by which a place marks, with thresholds or without."""
+
+    def marks(self, place: Key) -> bool:
+        return bool(self.marking_lines(place))
+
+    def ecn(self, place: Key, gbps: float, fabric: Fabric) -> Ecn:
+        line = self.statements.get((*place, self.marking), "")
+        if not (match := _SIZES.search(line)):
+            line = self.marking_lines(place)[0]
+            cause = f"RoCE's queue marks by `{line}`, which gives no thresholds in bytes"
+            raise LackError(line.split()[0], cause, f"{GIVE_THRESHOLDS}, in place of this file")
         sizes = []
         for amount, unit in (match.group(1, 2), match.group(3, 4)):
             if unit not in _BYTES | _MICROSECONDS:
-                raise InputError(
-                    f"`{line}` counts in {unit}, whose size depends on the chip; "
-                    "give kmin_kb, kmax_kb and pmax in a setting.toml instead"
-                )
+                cause = f"`{line}` counts in {unit}, whose size depends on the chip"
+                raise LackError(unit, cause, f"{GIVE_THRESHOLDS}, in place of this file")
             if _BYTES.get(unit, 1) > 1:
-                warn(
-                    f"{self.source}: {unit} is read as {_BYTES[unit]:,} B, though it may be binary"
-                )
+                file = Path(self.source).name
+                warn(f"{file}: {unit} is read as {_BYTES[unit]:,} B, though it may be binary")
             per_unit = _BYTES.get(unit) or _MICROSECONDS[unit] * gbps * 125
             sizes.append(units.number(amount, whole=True) * per_unit / 1000)
-        return Ecn(sizes[0], sizes[1], units.number(match[5] or 100, whole=True) / 100)
+        percent = units.number((_CHANCE.search(line) or ["100"])[0], whole=True)
+        return Ecn(sizes[0], sizes[1], percent / 100)
 
-    def difference(self, old: Statements, new: Statements) -> Sequence[str]:
+    def averaging(self, place: Key) -> Iterator[LackError]:
+        line = self.statements.get((*place, self.marking), "")
+        if self.marks(place) and (weight := re.search(r"weight 0*[1-9]\d*", line)):
+            cause = f"`{weight[0]}` makes marks follow the average queue, and that is not modelled"
+            yield LackError("weight", cause)
+
+    def rewritten(self, place: Key, change: Change) -> str:
+        """The place's statement with the change, and otherwise in its own words."""
+        line, (low, high, percent) = self.statements.get((*place, self.marking), ""), change.whole()
+        if not (old := _SIZES.search(line)):
+            if others := [each for each in self.marking_lines(place) if each != line]:
+                raise InputError(f"RoCE's queue marks by `{others[0]}`; remove that by hand first")
+            line = (
+                f"{self.marking} minimum-threshold 0 bytes maximum-threshold 0 bytes{self.ending}"
+            )
+        unit = self.usual_unit
+        if old and (low is None) != (high is None):  # both must be in one unit
+            amount, unit = old.group(1, 2) if low is None else old.group(3, 4)
+            if unit not in _BYTES:
+                raise InputError(f"`{line}` counts in {unit}; give both kmin_kb and kmax_kb")
+            kept = units.natural(amount) * _BYTES[unit]
+            low, high = (kept if size is None else size for size in (low, high))
+        if low is not None and high is not None:
+            unit = next(
+                u for u in (unit, "kbytes", "bytes") if not low % _BYTES[u] + high % _BYTES[u]
+            )
+            low, high = low // _BYTES[unit], high // _BYTES[unit]
+            line = _SIZES.sub(
+                f"minimum-threshold {low} {unit} maximum-threshold {high} {unit}", line
+            )
+        if percent is None:
+            return line
+        if _CHANCE.search(line):
+            return _CHANCE.sub(str(percent), line)
+        return _SIZES.sub(rf"\g<0> {self.chance_word} {percent}", line)
+
+    def defined(self, profiles: Sequence[Profile], number: int, fabric: Fabric) -> Statements:
+        """Bare lines: a port takes one profile or policy, and ours would displace its own."""
+        if self.statements:  # among commands, a bare line would land in the last mode entered
+            return {}
+        return {(each.ports,): self.rewritten(("",), Change(*each.ecn)) for each in profiles}
+
+    def line_for(self, profile: Profile) -> str:
+        line = type(self)({}).rewritten(("",), Change(*profile.ecn))
+        return f"`{line}`" if self.statements else "their line from below"
+
+    @abstractmethod
+    def session(self, lines: Sequence[str]) -> tuple[list[str], list[str]]:
+        """What to know about entering these lines, and the commands that enter them."""
+
+    def commands(self, old: Statements, new: Statements, notes: Sequence[str]) -> dict[str, str]:
+        if old == new:
+            advice, lines = ["Nothing to change."], []
+        elif all(len(key) == 1 for key in old | new):
+            advice = []
+            lines = [x for k, line in new.items() for x in (comment(f"For {k[0]}:", "!"), line)]
+        else:
+            advice, lines = self.session(self._difference(old, new))
+        return {".cfg": script(*(comment(x, "!") for x in (*notes, *advice)), *lines, mark="!")}
+
+    def _difference(self, old: Statements, new: Statements) -> Sequence[str]:
         """Definitions come before the bindings that need them, and are removed after them."""
         added = [(key, line) for key, line in new.items() if old.get(key) != line]
-        gone = [key for key in old if key not in new]
+        gone = {key for key in old if key not in new and not (key[1:] == () and _binds((key, "")))}
         removed = [
-            (key, f"no {key[-1] if key[-1].startswith('random-detect') else old[key]}")
-            for key in gone
-            if key[:-1] not in gone
+            (key, f"no {key[-1] if key[-1].startswith('random-detect') else line}")
+            for key, line in old.items()
+            if key in gone and key[:-1] not in gone
         ]
         lines: list[str] = []
         entered: Key = ()
@@ -87,6 +204,9 @@ class Indented(Switch):
             path = (*key[:-1], line)
             lines += [self.indent * depth + path[depth] for depth in range(shared, len(key))]
             entered = key
+        for word in (word for line in lines for word in line.split()):
+            if not re.fullmatch(r"[\w/.:@+=,%-]+", word):  # the CLI has `;`, `|`, `>` and variables
+                raise InputError(f"{word!r} cannot stand as a name in a command")
         return lines
 
 

@@ -1,20 +1,33 @@
-"""The plans that give every switch of a fabric its thresholds."""
+"""The plans that give every switch of a fabric the thresholds that were asked for."""
 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 
+from difffabric.control.knobs import THRESHOLDS
 from difffabric.control.setting import Setting
-from difffabric.errors import InputError, warn
+from difffabric.errors import InputError, at, warn
 from difffabric.fabric.topology import Fabric, Kind
 from difffabric.formats.devices import thresholds
 from difffabric.formats.devices.plan import Plan, Target, comment, some
-from difffabric.formats.devices.switches.reading import cabled_queues, held_ecn, own_ports
-from difffabric.formats.devices.switches.switch import ROCE_CLASS, Queue, Switch, Wanted
+from difffabric.formats.devices.switches.placing import Placed, placed
+from difffabric.formats.devices.switches.reading import NEVER, held_ecn
+from difffabric.formats.devices.switches.switch import (
+    KEEP,
+    ROCE_CLASS,
+    Change,
+    DropsError,
+    Key,
+    LackError,
+    Queue,
+    Switch,
+    Wanted,
+    is_listed,
+)
 from difffabric.formats.devices.thresholds import Ecn, Profile
 from difffabric.scenario import Scenario
 
@@ -32,17 +45,21 @@ def switch_plans(
     fabric, by_port = scenario.fabric, thresholds.port_profiles(scenario, setting)
     if not by_port:
         raise InputError("the fabric has no switch, so there are no thresholds to export")
-    if any(each.ecn.kmin_kb * 1000 > fabric.buffer_bytes for each in by_port.values()):
-        warn("a threshold lies above the buffer: if a switch refuses it, turn ECN off instead")
     for name in (fabric.interfaces[port] for port in by_port if fabric.interfaces):
-        if not re.fullmatch(r"[\w/.:-]+( \d[\w/.:-]*)?", name):
+        if not re.fullmatch(r"\w[\w/.:-]*( \d[\w/.:-]*)?", name):
             raise InputError(f"{name!r} cannot stand in a command as a switch's port")
-    given = [each for each in switches if isinstance(each, system)]
-    plans = [_for_configuration(each, fabric, by_port, target) for each in given]
-    covered = {each.hostname.lower() for each in given}
+    known, plans = placed(switches, fabric), []
+    given = [each for each in known if isinstance(each.switch, system)]
+    every = sorted(set(by_port.values()))
+    for each in given:
+        with at(each.switch.source):
+            plans.append(_for_configuration(each, fabric, by_port, every, target))
+    covered = {each.node for each in known}
     nodes = np.flatnonzero(fabric.kind == Kind.SWITCH).tolist()
-    rest = [node for node in nodes if fabric.node_names[node].lower() not in covered]
-    if not given or len(rest) < len(nodes):
+    rest = [node for node in nodes if node not in covered]
+    if not (given or rest):
+        raise InputError(f"the switches run {known[0].switch.system}, not {system.system}")
+    if not given or any(each.node is not None for each in given):
         return plans + _for_unknown(system({}), rest, fabric, by_port, target)
     if len(given) < len(nodes):
         warn(
@@ -52,53 +69,149 @@ def switch_plans(
     return plans
 
 
-def _for_configuration(switch: Switch, fabric: Fabric, by_port: ByPort, target: Target) -> Plan:
-    by_port = _on_grid(by_port, switch.step_bytes(fabric))
-    own = own_ports(switch.hostname, fabric).tolist()
-    choices = list(dict.fromkeys(by_port[port] for port in own or by_port))
-    wanted, skipped = [], []
-    for queue, port in cabled_queues(switch, fabric, target.traffic_class):
-        profile = _suiting(queue, choices, fabric) if port is None else by_port[port]
-        if profile:
-            wanted.append((queue, profile))
-        else:
-            skipped.append(queue.port)
-    new = dict(switch.statements)
-    if not _holds(switch, wanted, fabric):
-        new = switch.changed(wanted, fabric)
-    subject = switch.hostname or f"the switch of {switch.source}"
+def _for_configuration(
+    where: Placed, fabric: Fabric, by_port: ByPort, every: list[Profile], target: Target
+) -> Plan:
+    switch, number = where.switch, _number(target)
+    choices = sorted({by_port[port] for port in where.ports}) or every
+    wanted, unbound = _wanted(where, fabric, by_port, choices, target)
+    moving = any(change != KEEP for _, change in wanted)
+    new = switch.changed(wanted, fabric) if moving else dict(switch.statements)
+    subject = switch.hostname or f"the switch of {where.file}"
     notes = [f"For {subject}."]
     if priorities := switch.lossless():
         notes.append(f"Its lossless priorities are {', '.join(map(str, priorities))}.")
-    if unbound := [each for each in choices if each not in {profile for _, profile in wanted}]:
-        number = ROCE_CLASS if target.traffic_class is None else target.traffic_class
-        new |= {k: v for k, v in switch.defined(unbound, number, fabric).items() if k not in new}
+    if moving and (left := [queue.port for queue, change in wanted if change == KEEP]):
+        notes.append(f"Left as they are: {some(list(dict.fromkeys(left)))}.")
+    if unbound := [_rounded(switch, each, fabric) for each in unbound if _asked(target)]:
+        taken = {key[:-1] for key in new}
+        defined = switch.defined(unbound, number, fabric)
+        new |= {key: value for key, value in defined.items() if key[:-1] not in taken}
+        notes += [switch.by_hand(each, number) for each in unbound]
         names = some([each.name for each in unbound])
-        notes.append(f"{switch.source} has no queue known to suit {names}; bind it by hand.")
-        warn(notes[-1])
-    if skipped:
-        notes.append(f"Left as they are: {some(list(dict.fromkeys(skipped)))}.")
-    old, back = switch.statements, [f"Back to {switch.source}, for {subject}."]
+        warn(f"{where.file} has no queue known to suit {names}; bind it as the plan says")
+    old, back = switch.statements, [f"Back to {where.file}, for {subject}."]
     return Plan(
-        name=switch.hostname or Path(switch.source).stem,
+        name=where.name if where.node is None else fabric.node_names[where.node],
         subject=subject,
         save=switch.save,
         apply=switch.commands(old, new, notes),
-        verify=_verify(switch, [profile for _, profile in wanted] + unbound),
+        verify=_verify(switch, _outcomes(switch, wanted, fabric) + unbound),
         way_back=switch.commands(new, old, back),
+        saved_as=switch.saved_as,
     )
 
 
-def _holds(switch: Switch, wanted: Wanted, fabric: Fabric) -> bool:
-    """Whether every queue marks as wanted already, in whatever words its configuration says so."""
+def _wanted(
+    where: Placed, fabric: Fabric, by_port: ByPort, choices: list[Profile], target: Target
+) -> tuple[Wanted, list[Profile]]:
+    """The change for each of RoCE's queues, and the profiles for which no queue can be told.
+
+    A port that the cabling does not name goes by its speed, which is the hosts' if none is given.
+    Beside cabled ports it changes only as they do.
+    """
+    switch, change_of = where.switch, _changer(where.switch, fabric, target)
+    wanted: dict[tuple[str, int], tuple[Queue, Change]] = {}
+    at_speed, unclear, moving = defaultdict(list), set(), set()
+    for each in choices:
+        at_speed[each.gbps].append(each)
+
+    def want(queue: Queue, gbps: float, change: Change) -> Change:
+        queue = queue._replace(port=switch.bundle(queue.port), gbps=gbps)
+        return wanted.setdefault((queue.port, queue.number), (queue, change))[1]
+
+    for port, name in where.cabled.items():
+        for queue in switch.queues(name, target.traffic_class):
+            change = change_of(queue.place, by_port[port])
+            if want(queue, by_port[port].gbps, change) != change:
+                raise InputError(f"the members of {switch.bundle(name)} need the same thresholds")
+            moving |= {by_port[port].gbps} if change != KEEP else set()
+    cabled, unsaid_gbps = set(where.cabled.values()), fabric.host_gbps
+    unsaid_gbps = choices[0].gbps if len(at_speed) == 1 else unsaid_gbps
+    by_speed = cache(lambda place, gbps: {change_of(place, each) for each in at_speed[gbps]})
+    for name in where.roce_ports:
+        if name in cabled or (cabled and not is_listed(name)):
+            continue
+        gbps = switch.gbps(name) or unsaid_gbps
+        for queue in switch.queues(name, target.traffic_class):
+            changes = by_speed(queue.place, gbps) if gbps in moving or not cabled else ()
+            want(queue, gbps, next(iter(changes)) if len(changes) == 1 else KEEP)
+            if len(changes) > 1 and not cabled:
+                unclear.add(gbps)
+    suited = any(at_speed[queue.gbps] for queue, _ in wanted.values())
+    return [*wanted.values()], [each for each in choices if each.gbps in unclear or not suited]
+
+
+def _changer(switch: Switch, fabric: Fabric, target: Target) -> Callable[[Key, Profile], Change]:
+    """What must change in a place, for it to have the asked-for knobs of a profile."""
+
+    @cache
+    def change_of(place: Key, profile: Profile) -> Change:
+        asked = {name: getattr(profile.ecn, name) for name in _asked(target)}
+        own = _own(switch, place, profile.gbps, fabric)
+        if not asked or (own == NEVER and profile.ecn.kmin_kb * 1000 > fabric.buffer_bytes):
+            return KEEP
+        if own is None or own == NEVER:
+            if own is None and (missing := [name for name in THRESHOLDS if name not in asked]):
+                raise InputError(
+                    f"RoCE's queue has no thresholds in bytes to keep: give {some(missing)} too"
+                )
+            for lack in switch.lacks(Queue("", _number(target), place), fabric):
+                if isinstance(lack, DropsError):
+                    raise InputError(f"{lack}. A plan would change what it drops, so none is made")
+            return switch.rounded(Change(*profile.ecn), fabric)
+        if _same(own, own._replace(**asked)):
+            return KEEP
+        change = switch.rounded(Change(**asked), fabric)
+        if (new := _after(own, change)).kmin_kb > new.kmax_kb:
+            raise InputError(
+                f"kmin_kb would be {new.kmin_kb:g}, above kmax_kb of {new.kmax_kb:g}; give both"
+            )
+        _check_reach(new, fabric)
+        return KEEP if _same(own, new) else change
+
+    return change_of
+
+
+def _asked(target: Target) -> list[str]:
+    return [name for name in THRESHOLDS if name in target.knobs]
+
+
+def _number(target: Target) -> int:
+    return ROCE_CLASS if target.traffic_class is None else target.traffic_class
+
+
+def _own(switch: Switch, place: Key, gbps: float, fabric: Fabric) -> Ecn | None:
+    """None where they cannot be read, as in segments."""
     try:
-        return all(
-            (ecn := held_ecn(switch, place, profile.gbps, fabric))
-            and all(map(math.isclose, ecn, profile.ecn))
-            for place, profile in {(queue.place, profile) for queue, profile in wanted}
-        )
-    except InputError:  # thresholds that cannot be read, such as those in segments
-        return False
+        return held_ecn(switch, place, gbps, fabric)
+    except LackError:
+        return None
+
+
+def _after(own: Ecn, change: Change) -> Ecn:
+    return Ecn(*(old if new is None else new for old, new in zip(own, change, strict=True)))
+
+
+def _same(one: Ecn, other: Ecn) -> bool:
+    return all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(one, other, strict=True))
+
+
+def _rounded(switch: Switch, profile: Profile, fabric: Fabric) -> Profile:
+    _check_reach(profile.ecn, fabric)
+    return profile._replace(ecn=_after(profile.ecn, switch.rounded(Change(*profile.ecn), fabric)))
+
+
+def _check_reach(ecn: Ecn, fabric: Fabric) -> None:
+    if ecn.kmin_kb * 1000 > fabric.buffer_bytes:
+        warn("a threshold lies above the buffer: if a switch refuses it, turn ECN off instead")
+
+
+def _outcomes(switch: Switch, wanted: Wanted, fabric: Fabric) -> list[Profile]:
+    return [
+        Profile(gbps, "", _after(_own(switch, place, gbps, fabric) or NEVER, change))
+        for place, gbps, change in {(q.place, q.gbps, change) for q, change in wanted}
+    ]
 
 
 def _verify(switch: Switch, profiles: Sequence[Profile]) -> list[str]:
@@ -107,65 +220,44 @@ def _verify(switch: Switch, profiles: Sequence[Profile]) -> list[str]:
         f"At {gbps:g} Gb/s{f' ({group})' * bool(group)}, RoCE's queues should mark from about "
         f"{1000 * ecn.kmin_kb:,.0f} B to {1000 * ecn.kmax_kb:,.0f} B, up to {ecn.pmax:.0%}."
         for gbps, group, ecn in sorted(set(profiles))
+        if ecn != NEVER
     ]
     return [*(comment(each, switch.mark) for each in expected), *switch.verify]
-
-
-def _suiting(queue: Queue, choices: list[Profile], fabric: Fabric) -> Profile | None:
-    """The one profile for the queue's speed. A port of unknown speed counts as a host's."""
-    gbps = queue.gbps or (choices[0].gbps if len(choices) == 1 else fabric.host_gbps)
-    suiting = [each for each in choices if each.gbps == gbps]
-    return suiting[0] if len(suiting) == 1 else None
 
 
 def _for_unknown(
     blank: Switch, nodes: list[int], fabric: Fabric, by_port: ByPort, target: Target
 ) -> list[Plan]:
     """Switches that are cabled alike share a plan; with no ports' names, all do."""
-    by_port = _on_grid(by_port, blank.step_bytes(fabric))
-    number = ROCE_CLASS if target.traffic_class is None else target.traffic_class
+    number, asked, unknown = _number(target), _asked(target), set(nodes)
+    rounded = cache(lambda profile: _rounded(blank, profile, fabric))
     ports_of = defaultdict(list)
     for port, profile in by_port.items():
-        if fabric.interfaces:
-            ports_of[fabric.port_node[port]].append((fabric.interfaces[port], profile))
+        if asked and fabric.port_node[port] in unknown:
+            name = fabric.interfaces[port] if fabric.interfaces else ""
+            ports_of[fabric.port_node[port]].append((name, rounded(profile)))
+    unnamed = {each for ports in ports_of.values() for each in ports if not each[0]}
     alike = defaultdict(list)
     for node in nodes:
-        alike[tuple(sorted(ports_of[node]))].append(fabric.node_names[node])
+        alike[tuple(sorted(unnamed or ports_of[node]))].append(fabric.node_names[node])
     plans = []
     for ports, names in alike.items():
-        profiles = sorted({profile for _, profile in ports} or set(by_port.values()))
-        queues = {q.port: q for q in blank.queues(number, [port for port, _ in ports])}
-        wanted = [(queues[port], profile) for port, profile in ports if port in queues]
-        notes = [f"For {some(names)}."]
-        if wanted:
-            new = blank.changed(wanted, fabric)
+        profiles, notes = sorted({profile for _, profile in ports}), [f"For {some(names)}."]
+        if others := [name for name in THRESHOLDS if name not in asked]:
+            notes.append(f"Nothing shows its {some(others)}, so the scenario's stand in.")
+        if blank.binds_unseen and not unnamed:
+            queues = [Queue(p, number, blank.place(p, number), each.gbps) for p, each in ports]
+            changes = [Change(*profile.ecn) for _, profile in ports]
+            new = blank.changed([*zip(queues, changes, strict=True)], fabric)
+            notes.append(
+                "It replaces the marking that these queues have; with --current it is kept."
+            )
         else:
             new = blank.defined(profiles, number, fabric)
-            notes += [
-                f"{each.name} is for queue {number} on ports of {each.gbps:g} Gb/s"
-                + (f" ({each.group})" if each.group else "")
-                + "".join(
-                    f": {some(own, 64)}" for own in [[p for p, q in ports if q == each]] if own
-                )
-                for each in profiles
-            ]
-            notes.append("Bind each by hand, or give the configuration with --current.")
-        apply = blank.commands({}, new, notes)
-        plans.append(Plan(names[0], some(names), blank.save, apply, _verify(blank, profiles), {}))
+            for each in profiles:
+                own = some([port for port, profile in ports if port and profile == each], 64)
+                notes.append(blank.by_hand(each, number) + f" They are {own}." * bool(own))
+            notes.append("Or give the configuration with --current, for the whole change.")
+        apply, verify = blank.commands({}, new, notes), _verify(blank, profiles)
+        plans.append(Plan(names[0], some(names), blank.save, apply, verify, {}, blank.saved_as))
     return plans
-
-
-def _on_grid(by_port: ByPort, step_bytes: float) -> ByPort:
-    """The chip would round up, so the nearest step is written."""
-    if step_bytes == 1:
-        return by_port
-    moved = {}
-    for profile in dict.fromkeys(by_port.values()):
-        low, high = (max(round(kb * 1000 / step_bytes), 1) * step_bytes for kb in profile.ecn[:2])
-        moved[profile] = profile._replace(ecn=Ecn(low / 1000, high / 1000, profile.ecn.pmax))
-        if not all(map(math.isclose, moved[profile].ecn, profile.ecn)):
-            warn(
-                f"{profile.name}'s thresholds are exported as {low:,.0f} and {high:,.0f} B: "
-                f"the switch holds multiples of {step_bytes:,.0f} B"
-            )
-    return {port: moved[profile] for port, profile in by_port.items()}
