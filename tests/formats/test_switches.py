@@ -201,6 +201,7 @@ LACKS = [
         "lossy",
         JUNOS + "deactivate class-of-service interfaces et-* congestion-notification-profile",
     ),
+    ("lossy", NXOS + "priority-flow-control override-interface mode off"),
     ("weight", EOS.replace("weight 0", "weight 6")),
     ("weight", NXOS.replace("weight 0", "weight 6")),
     ("queue-4", TWO_QUEUES),
@@ -384,6 +385,13 @@ def test_nvues_lists_and_defaults_are_read(tmp_path):
 )
 def test_a_spectrum_under_cumulus_rounds_its_thresholds_up(tmp_path, sign, kmin_kb):
     assert thresholds(running(tmp_path, f"{sign}\nnv set qos roce"))[0] == pytest.approx(kmin_kb)
+
+
+def test_nxos_classes_of_the_users_go_by_their_group(tmp_path):
+    text = NXOS.replace("c-8q-nq3", "RDMA").replace("c-out-8q-q3", "RDMA")
+    for kind in ("network-qos", "queuing"):
+        text += f"class-map type {kind} RDMA\n  match qos-group 3\n"
+    assert thresholds(running(tmp_path, text.replace("200 kbytes", "100 kbytes", 1))) == AS_GIVEN
 
 
 def test_thresholds_in_time_scale_with_speed(tmp_path):

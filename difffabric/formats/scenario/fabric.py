@@ -30,6 +30,7 @@ from difffabric.formats.scenario.values import (
     Whole,
     spelling,
 )
+from difffabric.unmodelled import is_ignored
 
 
 class _Shape(Table):
@@ -189,6 +190,7 @@ def read_fabric(top: Section, topology: PathLike | None = None) -> Fabric:
             changes.append(with_ids(change, fabric).parse(_Change).on(fabric))
     with (table := section.table("pfc")).at():
         pfc = Pfc(**table.parse(_Pfc).given())
+    pfc = replace(pfc, watchdog_us=None) if is_ignored("watchdog") else pfc
     return fabric.replace(schedule=tuple(sorted(changes, key=lambda change: change.at_us)), pfc=pfc)
 
 

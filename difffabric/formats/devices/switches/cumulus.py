@@ -30,6 +30,7 @@ from difffabric.formats.devices.switches.switch import (
     Switch,
     Wanted,
     by_holder,
+    check_size,
     expanded,
     is_ours,
     new_name,
@@ -68,9 +69,11 @@ class Cumulus(Switch):
 
     @classmethod
     def read(cls, path: PathLike) -> Self:
-        text, statements = read_text(path), Statements()
+        text, statements, count = read_text(path), Statements(), 0
+        check_size(text.count("\n"))
         for quote, command in _SET.findall(text):
-            statements |= _statements(_words(command.rstrip('" ') if quote else command))
+            statements |= (said := _statements(_words(command.rstrip('" ') if quote else command)))
+            check_size(count := count + len(said))
         if not statements:
             raise InputError("of Cumulus, give the output of `nv config show -o commands`")
         if model := re.search(r"(?im)^[ \t#]*+(?:model|product-name)\b.*SN([345])\d{3}", text):
@@ -99,7 +102,9 @@ class Cumulus(Switch):
 
     def _bound(self, port: str, feature: str) -> str:
         """The port's profile for a feature. A bond's prevails."""
-        keys = [("interface", p, "qos", feature, "profile") for p in (self._bonds.get(port), port)]
+        keys = [
+            ("interface", p, "qos", feature, "profile") for p in (self._bonds.get(port, port), port)
+        ]
         return next((self.statements[k] for k in keys if k in self.statements), _DEFAULT)
 
     def bundle(self, port: str) -> str:
@@ -185,7 +190,7 @@ class Cumulus(Switch):
         for name in rates.keys() & {"port-max-rate", "max-rate"}:
             yield shaped("egress-shaper", f"{name} {rates[name]}")
         row = self.row("qos", "pfc", self._bound(queue.port, "pfc")) | self.row(*_LOSSLESS_BUFFER)
-        unread = [name for name in ("xoff-threshold", "xon-threshold") if name in row]
+        unread: list[str] = [name for name in ("xoff-threshold", "xon-threshold") if name in row]
         unread += ["shared-alpha"] * ("shared-alpha" in row and not _share(row["shared-alpha"]))
         for name in unread if not (fabric.pfc.share or fabric.pfc.threshold_bytes) else ():
             cause = f"`{name} {row[name]}` moves PFC's pauses, and is not modelled"

@@ -20,6 +20,7 @@ from difffabric.formats.devices.switches.switch import (
     LackError,
     Statements,
     Switch,
+    check_size,
     is_ours,
     port_range,
 )
@@ -50,7 +51,8 @@ class Indented(Switch):
     def read(cls, path: PathLike) -> Self:
         statements: Statements = {}
         modes: list[tuple[int, list[str]]] = []  # an interface range is several modes at once
-        whole = read_text(path)
+        whole, count = read_text(path), 0
+        check_size(whole.count("\n"))
         for line, text in enumerate(whole.expandtabs(4).split("\n"), start=1):
             if not (words := " ".join(text.split())) or words.startswith("!"):
                 continue
@@ -69,6 +71,7 @@ class Indented(Switch):
             for mode in [(top, *inner) for top in modes[0][1]] if modes else [()]:
                 statements |= {(*mode, (cls.replaceable.match(x) or [x])[0]): x for x in lines}
             modes.append((depth, lines))
+            check_size(count := count + len(modes[0][1]))
         return cls(statements, str(path), is_excerpt=is_ours(whole))
 
     @cached_property

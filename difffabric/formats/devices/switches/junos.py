@@ -1,7 +1,6 @@
 """Junos: `class-of-service`, in braces or as `set` commands. Thresholds are shares of a buffer."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -15,6 +14,7 @@ from difffabric.fabric.topology import Fabric
 from difffabric.files import PathLike, read_text
 from difffabric.formats.devices.grids import on_grid
 from difffabric.formats.devices.plan import UNCONFIRMED, comment, script
+from difffabric.formats.devices.switches.junos_text import TOP, active_lines, applied_groups
 from difffabric.formats.devices.switches.switch import (
     GIVE_THRESHOLDS,
     ROCE_CLASS,
@@ -27,6 +27,7 @@ from difffabric.formats.devices.switches.switch import (
     Switch,
     Wanted,
     by_holder,
+    check_size,
     is_ours,
     new_name,
     shaped,
@@ -35,7 +36,6 @@ from difffabric.formats.devices.thresholds import Ecn, Profile
 from difffabric.units import natural
 from difffabric.units import number as parse
 
-_TOP = "class-of-service"
 _OTHER = "/"  # heads the keys of the few statements that are read from outside `class-of-service`
 _POINTS = ("fill-level", "drop-probability")
 _PFC = "congestion-notification-profile"
@@ -48,8 +48,6 @@ _VALUED = (
 _LOW_LOSS = ("drop-profile-map", "loss-priority", "low", "protocol", "any", "drop-profile")
 _SECTIONS = "drop-profiles|schedulers|scheduler-maps"
 _BUILT_IN = {"fcoe": 3, "no-loss": 4}  # lossless classes that need no statement
-_WORD = re.compile(r'"(?:[^"\\\n]|\\.)*+"|[{};\[\]]|[^\s{};\[\]"]+')
-_MAX_DEPTH = 64
 
 
 class Junos(Switch):
@@ -61,7 +59,7 @@ class Junos(Switch):
     binds_unseen = False
     save = ("show configuration | display set",)
     verify = (
-        f"show configuration {_TOP}",
+        f"show configuration {TOP}",
         "configure",
         "commit and-quit",
         comment(f"That commit confirms the change. The first line is {UNCONFIRMED}."),
@@ -69,14 +67,17 @@ class Junos(Switch):
 
     @staticmethod
     def recognizes(text: str) -> bool:
-        signs = rf"set\s+(groups\s+\S+\s+)?{_TOP}\s|({_TOP}|{_SECTIONS})\s*\{{"
+        signs = rf"set\s+(groups\s+\S+\s+)?{TOP}\s|({TOP}|{_SECTIONS})\s*\{{"
         return bool(re.search(rf"(?m)^[ \t]*+({signs})", text))
 
     @classmethod
     def read(cls, path: PathLike) -> Self:
         text = read_text(path)
-        lines = list(_lines(text))
-        own, inherited = _statements(lines), _inherited(lines)
+        check_size(text.count("\n"))
+        lines, inherited = list(active_lines(text)), Statements()
+        for group in applied_groups(lines):
+            inherited = _statements(group) | inherited
+        own = _statements(lines)
         if _PFC in text or any(words[0] == "version" for words in lines):
             own[_OTHER, "shows-pfc"] = ""
         return cls(own, str(path), is_ours(text), inherited)
@@ -308,11 +309,11 @@ class Junos(Switch):
     def commands(self, old: Statements, new: Statements, notes: Sequence[str]) -> dict[str, str]:
         kept = {key[:2] for key in new}
         gone = [key if key[:2] in kept else key[:2] for key in old if key not in new]
-        lines = [f"delete {_TOP} {_spelt(key)}" for key in dict.fromkeys(gone)]
+        lines = [f"delete {TOP} {_spelt(key)}" for key in dict.fromkeys(gone)]
         for key, value in new.items():
             if old.get(key) != value:
                 shown = f"[ {value} ]" if key[-1] in _POINTS else _spelt([value] * bool(value))
-                lines.append(f"set {_TOP} {_spelt(key)} {shown}".rstrip())
+                lines.append(f"set {TOP} {_spelt(key)} {shown}".rstrip())
         notes = [*notes, f"It reverts in 10 minutes unless confirmed. `delete` is {UNCONFIRMED}."]
         if not lines:
             return {".set": script(comment("Nothing to change."))}
@@ -345,99 +346,12 @@ def _spelt(words: Sequence[str]) -> str:
     return " ".join(word if re.fullmatch(r"[\w/.:*-]+", word) else f'"{word}"' for word in words)
 
 
-def _lines(text: str) -> Iterator[Key]:
-    """Each active statement's words, from the top. Output of one section lacks its top."""
-    text = re.sub(r"(?m)^[ \t]*+#.*|[ \t]##.*|(?<!\S)/\*(?:(?!\*/|/\*)[\s\S])*+\*/", "", text)
-    if commands := re.findall(r"(?m)^[ \t]*+(set|deactivate)[ \t]+([^\n;]*+(?!;$).*)", text):
-        found = [(verb, _bare(_WORD.findall(rest))) for verb, rest in commands]
-        off = {words for verb, words in found if verb == "deactivate"}
-        for _, words in found:
-            if words and not any(words[:n] in off for n in range(min(len(words), _MAX_DEPTH) + 1)):
-                yield words
-        return
-    top = [] if re.search(rf"{_TOP}\s*\{{", text) else [_TOP]
-    stack: list[list[str]] = []
-    for line in text.split("\n"):
-        statement: list[str] = []
-        for word in _WORD.findall(line):
-            if word == "{":
-                stack.append(statement)
-            elif word == "}":
-                del stack[-1:]
-            elif word == ";" and statement:
-                words = [*top, *(each for level in stack for each in level), *statement]
-                if "inactive:" not in words:
-                    yield _bare(words)
-            if word in "{};":
-                statement = []
-            else:
-                statement.append(word)
-            if len(stack) > _MAX_DEPTH:
-                raise InputError(f"braces are nested over {_MAX_DEPTH} deep, the limit")
-    if stack:
-        raise InputError("a brace is never closed; is the configuration cut short?")
-
-
-def _bare(words: Sequence[str]) -> Key:
-    return tuple(
-        word.strip('"') for word in words if word not in ("[", "]", "protect:", "replace:")
-    )
-
-
-def _inherited(lines: Sequence[Key]) -> Statements:
-    """What `apply-groups` brings in. A group that is applied deeper, or named first, prevails."""
-    groups: dict[str, list[Key]] = defaultdict(list)
-    applied: list[tuple[Key, str]] = []
-    excepted: dict[str, list[Key]] = defaultdict(list)
-    for words in lines:
-        if words[0] == "groups" and words[2:]:
-            groups[words[1]].append(words[2:])
-        elif "apply-groups" in words:
-            at = words.index("apply-groups")
-            applied += [(words[:at], name) for name in words[at + 1 :]]
-        elif "apply-groups-except" in words:
-            at = words.index("apply-groups-except")
-            for name in words[at + 1 :]:
-                excepted[name].append(words[:at])
-    present: dict[Key, dict[str, None]] = defaultdict(dict)
-    for words in (*lines, *(each for _, name in applied for each in groups[name])):
-        for depth in range(min(len(words), 6)):
-            present[words[:depth]][words[depth]] = None
-    inherited: Statements = {}
-    for scope, name in sorted(applied, key=lambda each: len(each[0]), reverse=True):
-        brought = [
-            words
-            for each in groups[name]
-            for words in _matching(each, scope, present)
-            if not any(words[: len(path)] == path for path in excepted[name])
-        ]
-        inherited = _statements(brought) | inherited
-    return inherited
-
-
-def _matching(words: Key, scope: Key, present: dict[Key, dict[str, None]]) -> list[Key]:
-    """A group's statement within a scope. A wildcard, as `<et-*>`, stands for the names there."""
-    paths: list[Key] = [()]
-    for depth, word in enumerate(words):
-        names = list(scope[depth : depth + 1])
-        if re.fullmatch("<.*>", word):
-            paths = [
-                (*path, name)
-                for path in paths
-                for name in names or present.get(path, ())
-                if fnmatchcase(name, word[1:-1]) and not name.startswith(("<", "apply-groups"))
-            ]
-        else:
-            paths = [(*path, word) for path in paths if names in ([], [word])]
-    return paths
-
-
 def _statements(lines: Sequence[Key]) -> Statements:
     statements: Statements = {}
     for top, *words in lines:
         if "apply-groups" in words or "apply-groups-except" in words or not words:
             continue
-        if top == _TOP:
+        if top == TOP:
             _add(statements, words)
         elif (top, words[0]) == ("system", "host-name"):
             statements[_OTHER, "host-name"] = words[-1]

@@ -89,16 +89,24 @@ class Nxos(Indented):
         return self._classes(f"policy-map type network-qos {name}")
 
     def _classes(self, policy: str) -> dict[int, Key]:
-        """Their names are fixed, and end in the queue's number or in `default`."""
-        names = self.matches((policy,), r"(class type \S+ \S*(?:\d|default))")
-        return {int(name[-1]) if name[-1].isdigit() else 0: (policy, name) for name in names}
+        names = self.matches((policy,), r"(class type \S+ \S+)")
+        return {self._queue_of(name): (policy, name) for name in names}
+
+    def _queue_of(self, line: str) -> int:
+        """A class of the user's matches a group. A built-in one's name ends in its queue."""
+        kind, _, name = line.removeprefix("class type ").partition(" ")
+        maps = [(f"class-map type {kind} {how}{name}",) for how in ("", "match-any ", "match-all ")]
+        number = self.first(maps, r"match qos-group (\d).*") or name[-1:]
+        return int(number) if number.isdecimal() else 0
 
     @cached_property
     def _pauses(self) -> dict[int, str]:
+        if (f"{_PFC} override-interface mode off",) in self.statements:
+            return {}
         if self.first([_SYSTEM], r"service-policy type network-qos (default-fcoe\S+)"):
             return {1: "pause pfc-cos 3"}  # a built-in policy, which is not printed
         lines = {n: self.first([mode], "(pause.*)") for n, mode in self._network_classes.items()}
-        return {number: line for number, line in lines.items() if line}
+        return {number: line for number, line in lines.items() if line and "receive" not in line}
 
     def lossless(self) -> list[int]:
         if not any(map(self.lossless_queues, self.ports())):
@@ -118,8 +126,7 @@ class Nxos(Indented):
 
     def marking_lines(self, place: Key) -> list[str]:
         """Without `ecn`, the same statements drop. Older switches mark under network-qos."""
-        number = int(place[-1][-1]) if place[-1][-1:].isdigit() else 0
-        modes = [place, self._network_classes.get(number, ("",))]
+        modes = [place, self._network_classes.get(self._queue_of(place[-1]), ("",))]
         marking = r"((?!no ).* ecn(?:-threshold)?(?: .*)?)"
         return [line for mode in modes for line in self.matches(mode, marking)]
 

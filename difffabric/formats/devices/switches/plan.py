@@ -243,7 +243,7 @@ def _for_unknown(
     plans = []
     for ports, names in alike.items():
         profiles, notes = sorted({profile for _, profile in ports}), [f"For {some(names)}."]
-        if others := [name for name in THRESHOLDS if name not in asked]:
+        if asked and (others := [name for name in THRESHOLDS if name not in asked]):
             notes.append(f"Nothing shows its {some(others)}, so the scenario's stand in.")
         if blank.binds_unseen and not unnamed:
             queues = [Queue(p, number, blank.place(p, number), each.gbps) for p, each in ports]

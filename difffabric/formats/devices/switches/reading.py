@@ -217,7 +217,7 @@ def _placeable(readings: list[_Reading], fabric: Fabric) -> list[_Reading]:
     unplaced = [each for each in readings if each.where.node is None]
     if not unplaced or len(readings) == 1:
         return readings
-    for kind in sorted({_kind(fabric, port) for port in np.flatnonzero(fabric.marks)}):
+    for kind in sorted({_kind(fabric, port) for port in np.flatnonzero(fabric.marks).tolist()}):
         suiting = [each for each in readings if each.alike(kind)[1]] or readings
         for aspect in (_marking, _pausing, _pool):
             if len({frozenset(_values(aspect, [each], kind)) for each in suiting}) == 1:

@@ -24,6 +24,7 @@ Statements = dict[Key, str]  # the value of each statement, by its path in the c
 ROCE_CLASS = 3  # where neither the configuration nor the user names another
 QUEUES = range(8)
 MAX_PORTS = 4096  # in one range, such as `swp1-64`
+MAX_STATEMENTS = 1_000_000  # with every range spelt out
 GIVE_THRESHOLDS = "give kmin_kb, kmax_kb and pmax in a setting.toml"
 # Linux's mlxsw driver rounds thresholds up to 64 cells, and NVIDIA's RoCE guide shows Cumulus doing
 # so. That SONiC does is inferred. The key is the first digit of a model, as in SN5600.
@@ -279,6 +280,11 @@ def new_name(gbps: float, taken: Container[str]) -> str:
 def shaped(name: str, words: str) -> LackError:
     cause = f"`{words}` limits RoCE's rate, and shaping is not modelled"
     return LackError(name, cause, "give the link that share of its speed in [[fabric.change]]")
+
+
+def check_size(statements: int) -> None:
+    if statements > MAX_STATEMENTS:
+        raise InputError(f"the configuration has over {MAX_STATEMENTS:,} statements, the limit")
 
 
 def is_ours(text: str) -> bool:
