@@ -39,10 +39,8 @@ class DelayLine(Pytree):
     def write(self, now: Int[Array, ""], row: Float[Array, " column"]) -> Self:
         """Each tick writes level 0 and one other, in turn. A row keeps the last that it got."""
         values, coarse = self.values, jnp.minimum(1 + (now + 1 & 7), self.levels - 1)
-        for level in (0, coarse):
-            start = (level * ROWS + (now >> _LEVEL_BITS * level & ROWS - 1)) * len(row)
-            values = rings.write_row(values, start, row)
-        return self.replace(values=values)
+        places = [each * ROWS + (now >> _LEVEL_BITS * each & ROWS - 1) for each in (0, coarse)]
+        return self.replace(values=rings.write_rows(values, places, row))
 
     def read(self, now: Int[Array, ""], lag: Array, column: Array) -> tuple[Self, Array]:
         """The line, to be used from here on, and each column's value `lag` ticks ago."""

@@ -115,6 +115,8 @@ def _is_dense(index: Array, size: int) -> bool:
 
 
 def _by_segment(index: Array, values: Array, size: int) -> Array:
+    # Never so. But comparisons that may differ by run are not stored, which saves a kernel.
+    index = jnp.where(values == -jnp.inf, -1, index)
     return jnp.where(index.reshape(-1, 1) == jnp.arange(size), values.reshape(-1, 1), 0)
 
 

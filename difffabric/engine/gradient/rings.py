@@ -9,8 +9,10 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
+from difffabric.engine.compiling import on_cpu
 from difffabric.engine.gradient.linear import linear
 from difffabric.engine.indexing import add_at, computed_once, put, take
 
@@ -40,9 +42,14 @@ def write(ring: Array, index: Array, values: Array) -> Array:
     return _written(put, take, ring, index, values)
 
 
-def write_row(ring: Array, start: Array, row: Array) -> Array:
-    """The ring with the row from this place on."""
-    return _written(_put_row, partial(_take_row, len(row)), ring, start, row)
+def write_rows(ring: Array, places: list[Array], row: Array) -> Array:
+    """The ring with the row at each of these places. An accelerator writes all in one kernel."""
+    if not on_cpu():
+        cells = jnp.stack(places)[:, None] * len(row) + jnp.arange(len(row))
+        return write(ring, cells, jnp.broadcast_to(row, cells.shape))
+    for place in places:
+        ring = _written(_put_row, partial(_take_row, len(row)), ring, place * len(row), row)
+    return ring
 
 
 def _put_row(ring: Array, start: Array, row: Array) -> Array:
