@@ -146,8 +146,8 @@ def _ports(source: str, rows: list[_Row]) -> list[Port]:
         tool = "mlxconfig" if row.number or name in _OF_THE_CARD else "sysfs"
         key = row.server, row.device, 0 if name in _OF_THE_CARD else int(row.number or 1), tool
         with at(source, row.line):
-            held = [_held(name, each) for each in row.values]
-            now, later = held[1:] if len(held) == 3 else held[:1] * 2
+            columns = row.values[1:] if len(row.values) == 3 else row.values[:1] * 2
+            now, later = (_held(name, each) for each in columns)
             values[key, name].add(now)
             if row.server and len(values[key, name]) > 1:
                 raise InputError(f"{row.word} has two values for one port of {row.server}")
@@ -180,16 +180,13 @@ def _servers(fabric: Fabric) -> Devices:
 
 def _server_in(path: Path, servers: Devices) -> str:
     """As in `gpu-07.txt`, `nics_gpu-07_mlx5_0.txt` or `gpu-07/nics.txt`."""
-    for name in (path.stem, path.absolute().parent.name):
-        words = list(re.finditer(r"[^\W_]+", name))[:16]
-        spans = (
-            name[words[i].start() : words[j - 1].end()]
-            for i, j in combinations(range(len(words) + 1), 2)
-        )
-        found = sorted({*filter(None, map(servers.find, spans))}, key=len)
-        if found and all(each in found[-1] for each in found):
-            return found[-1]
-    return ""
+    words = list(re.finditer(r"[^\W_]+", path.stem))[:16]
+    spans = combinations(range(len(words) + 1), 2)
+    names = (path.stem[words[first].start() : words[end - 1].end()] for first, end in spans)
+    found = sorted({*filter(None, map(servers.find, names))}, key=len)
+    if found and all(each in found[-1] for each in found):
+        return found[-1]
+    return servers.find(path.absolute().parent.name) or ""
 
 
 def _servers_by_line(text: str, servers: Devices) -> Iterator[str]:
