@@ -1,5 +1,6 @@
 """A fabric's NICs by name, for what differs from one to the next."""
 
+import re
 from collections import Counter
 from collections.abc import Collection
 from functools import lru_cache
@@ -33,6 +34,7 @@ def servers_of(fabric: Fabric) -> dict[str, list[NicPort]]:
     for host, port in sorted(zip(hosts, ports.tolist(), strict=True)):
         name, server = fabric.node_names[host], fabric.device_names[host]
         interface = fabric.interfaces[port] if fabric.interfaces else name.partition("/")[2]
+        interface = re.sub(r"^gpu\d+$", "", interface)  # a host's usual name within its server
         seen[host] += 1
         if links[host] > 1:
             name = f"{server}/{interface}" if fabric.interfaces else f"{name}#{seen[host]}"

@@ -81,6 +81,8 @@ def test_each_nic_of_a_server_runs_its_own_dump(tmp_path):
     built = Scenario(gpu_cluster(2), Traffic.of(0, 8, 1))
     text = "".join(timer(10 + i, f"mlx5_{2 * i}") for i in range(8))
     assert timers(running(built, tmp_path, text)) == [*range(10, 18)] * 2
+    with pytest.raises(InputError, match="nothing says which"):  # one of the nine is not cabled
+        running(built, tmp_path, text + timer(55, "mlx5_1"))
 
 
 @pytest.mark.parametrize(

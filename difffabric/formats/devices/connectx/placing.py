@@ -89,7 +89,9 @@ def matched(ports: Ports, interfaces: Sequence[str]) -> list[Ports]:
         usual = "mlx5_" if ports[0].tool == "mlxconfig" else "eth"
         in_order = len(devices) == len(interfaces)
         names = devices if in_order else [f"{usual}{i}" for i in range(len(interfaces))]
-    if not set(names) & set(filter(None, devices)) or (len(names) == 1 and not any(interfaces)):
+        if not set(devices) <= set(names):
+            return []
+    if not set(names) & set(filter(None, devices)):
         return []
     return [ports_in_use(name, ports, interfaces) for name in names]
 
