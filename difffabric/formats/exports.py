@@ -111,10 +111,7 @@ def _assembled(to: str, plans: Sequence[Plan]) -> Export:
 
 
 def _named(stem: str, texts: dict[str, str]) -> dict[str, str]:
-    return {
-        stem + suffix: text.replace("{json}", f"{stem}.json").replace(STEM, stem)
-        for suffix, text in texts.items()
-    }
+    return {stem + suffix: text.replace(STEM, stem) for suffix, text in texts.items()}
 
 
 def _indented(lines: Sequence[str]) -> list[str]:

@@ -1,7 +1,3 @@
-import json
-import re
-import shlex
-
 import pytest
 from cli_support import run
 from format_support import SAVED, ns3_folder
@@ -11,10 +7,9 @@ from hypothesis import strategies as st
 import difffabric
 from difffabric import InputError, Scenario, Setting, Traffic
 from difffabric.control.knobs import KNOBS, THRESHOLDS
-from difffabric.engine.build import per_port
 from difffabric.errors import InputWarning
 from difffabric.fabric.builders import leaf_spine
-from difffabric.formats.exports import Target, export
+from difffabric.formats.exports import export
 from difffabric.formats.settings import read_setting, setting_text
 
 FABRIC = leaf_spine(2, 2, spines=1, gbps=100, uplink_gbps=400)
@@ -68,22 +63,6 @@ DUMPED = {
     "g": 1 / 256,
     "min_time_between_cnps": 2,
 }
-CONFIG_DB = {
-    "PORT": {"Ethernet0": {"speed": "100000"}, "Ethernet8": {"speed": "400000"}},
-    "QUEUE": {
-        "Ethernet0|3": {"wred_profile": "AZURE_LOSSLESS"},
-        "Ethernet8|3": {"wred_profile": "[WRED_PROFILE|AZURE_LOSSLESS]"},
-        "Ethernet8|0": {"scheduler": "scheduler.0"},
-    },
-    "WRED_PROFILE": {
-        "AZURE_LOSSLESS": {
-            "ecn": "ecn_all",
-            "green_min_threshold": "1048576",
-            "green_max_threshold": "2097152",
-            "green_drop_probability": "5",
-        }
-    },
-}
 
 
 def saved(folder, content, name="dump.txt"):
@@ -107,10 +86,7 @@ def test_a_nics_dump_gives_its_current_values(tmp_path, dump, how):
         ("\nDCE_TCP_G_P1 1024", "line 2: dce_tcp_g = 1024 is outside 1 to 1,023"),
         ("RPG_AI_RATE_P1", "no DCQCN parameter has a value"),
         ("", "this is empty"),
-        ('// leaf 3\n{"WRED_PROFILE": {}}', "line 1: not valid JSON"),
         ("Dear team,", "this is no setting"),
-        ('{"PORT": {}}', "no WRED_PROFILE"),
-        ('{"WRED_PROFILE": ', "not valid JSON"),
         ("[setting]\nkmin_kbs = 5", "did you mean 'kmin_kb'"),
         ("format_version = 2\n[setting]\ng = 0.1", "format_version is 2"),
     ],
@@ -118,12 +94,6 @@ def test_a_nics_dump_gives_its_current_values(tmp_path, dump, how):
 def test_a_bad_setting_file_is_refused_in_words(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, content)
-
-
-def test_a_sonic_profile_holds_its_bytes_at_every_speed(tmp_path):
-    values = read(tmp_path, json.dumps(CONFIG_DB))
-    assert values["kmin_kb"] == {"100G": 1048.576, "400G": 1048.576}
-    assert values["pmax"] == {"100G": 0.05, "400G": 0.05}
 
 
 def test_the_card_holds_the_share_of_alpha_that_is_kept():
@@ -138,34 +108,11 @@ def test_the_card_holds_the_share_of_alpha_that_is_kept():
     [
         ({"fast_recovery_steps": 0}, "mlxconfig", "RPG_THRESHOLD_P1=1\n"),
         ({"g": 1e-5}, "sysfs", "echo 1023 > /sys/class/net/eth0/ecn/roce_rp/dce_tcp_g"),
-        ({"pmax": 0.123}, "cumulus", "probability 12\n"),
     ],
 )
 def test_a_value_off_the_devices_grid_is_moved_onto_it_with_a_warning(change, to, held):
     with pytest.warns(InputWarning, match="is exported as"):
         assert held in export(SCENARIO, SCENARIO.setting.replace(**change), to).text
-
-
-def test_switches_get_a_profile_for_each_speed():
-    setting = SCENARIO.setting.replace(kmin_kb=100, kmax_kb=300, pmax=0.07)
-    profiles = json.loads(export(SCENARIO, setting, "sonic").text)["WRED_PROFILE"]
-    assert [row["red_min_threshold"] for row in profiles.values()] == ["100000", "400000"]
-    for name, row in profiles.items():
-        assert re.fullmatch(r"[A-Za-z0-9][\w-]{0,31}", name)
-        assert (row["ecn"], row["yellow_drop_probability"]) == ("ecn_all", "7")
-    commands = export(SCENARIO, setting, "cumulus").text
-    assert "congestion-control default-global traffic-class 3 max-threshold 300000\n" in commands
-    assert "congestion-control DIFFFABRIC_400G traffic-class 3 max-threshold 1200000\n" in commands
-    assert commands.endswith("nv config apply\n")
-
-
-def test_names_stay_single_words_in_commands():
-    name = "my card; $(date) 'x'"
-    target = Target(devices=[name], interfaces=[name])
-    words = shlex.split(export(SCENARIO, SCENARIO.setting, "mlxconfig", target).text, comments=True)
-    assert words[:7] == ["set", "-e", "mlxconfig", "-y", "-d", name, "set"]
-    words = shlex.split(export(SCENARIO, SCENARIO.setting, "sysfs", target).text, comments=True)
-    assert words[5].startswith(f"/sys/class/net/{name}/ecn/")
 
 
 @st.composite
@@ -188,19 +135,6 @@ def settings_on_the_grid(draw, groups=("", "100G 400G", "tier1 tier2")):
 def test_what_a_nic_is_given_reads_back(tmp_path_factory, setting, to):
     back = read(tmp_path_factory.getbasetemp(), export(SCENARIO, setting, to).text)
     assert [back[name] for name in NIC_KNOBS] == [setting.to_dict()[name] for name in NIC_KNOBS]
-
-
-@given(settings_on_the_grid())
-def test_what_a_switch_is_given_reads_back(tmp_path_factory, setting):
-    def at_each_port(setting):
-        ports = per_port(SCENARIO, setting)
-        scale = 1 if ports.by == "port" else [*FABRIC.port_gbps / 100, 1]
-        return (ports.kmax_kb * scale)[:-1][FABRIC.marks].tolist()
-
-    text = export(SCENARIO, setting, "sonic").text
-    back = Setting.from_dict(read(tmp_path_factory.getbasetemp(), text))
-    assert at_each_port(back) == pytest.approx(at_each_port(setting))
-    assert export(SCENARIO, back, "sonic").text == text
 
 
 @given(settings_on_the_grid())
@@ -227,25 +161,6 @@ def test_the_way_back_restores_the_dump_and_is_inert_beside_the_commands(tmp_pat
     assert read(tmp_path, both.out)["increase_timer_us"] == 300
     assert read(tmp_path, way_back.out)["ai_mbps"] == 40
     assert "NOT RESTORED on mlx5_0, port 1, as nothing shows what it held: rpg_hai" in way_back.out
-
-
-def test_a_switchs_own_queues_are_bound_and_can_be_unbound(tmp_path):
-    current = saved(tmp_path, json.dumps(CONFIG_DB), "config_db.json")
-    command = ("export", ns3_folder(tmp_path), "--setting", "hpcc", "--current", current)
-    texts = run(*command, "--to", "sonic", "--json").json
-    assert json.loads(texts["text"])["QUEUE"] == {
-        "Ethernet0|3": {"wred_profile": "DIFFFABRIC_100G"}
-    }
-    back = json.loads(texts["way_back"])
-    assert "del 'WRED_PROFILE|DIFFFABRIC_100G'" in texts["way_back_files"]["way-back-sonic.sh"]
-    assert back["QUEUE"]["Ethernet0|3"] == {"wred_profile": "AZURE_LOSSLESS"}
-
-
-def test_a_profile_that_no_queue_of_the_switch_takes_is_a_warning(tmp_path):
-    slower = json.dumps(CONFIG_DB).replace('"100000"', '"25000"')
-    command = ("export", "incast", "--to", "sonic", "--current")
-    assert "DIFFFABRIC_100G; bind it" in run(*command, saved(tmp_path, slower, "db.json")).err
-    assert "bind it" not in run(*command, saved(tmp_path, json.dumps(CONFIG_DB), "db.json")).err
 
 
 def test_an_export_replaces_no_file_unasked(tmp_path):

@@ -1,5 +1,7 @@
 """Each NIC's dump sets that NIC, and what the model lacks is refused."""
 
+import json
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -258,10 +260,31 @@ def test_a_newer_connectx_has_the_connectx_profile(name):
 
 def test_the_nic_of_2015_is_only_given_to_those_who_name_it():
     assert Nic.named("ConnectX-3 Pro").name == "connectx-3"
-    with pytest.raises(InputError, match="connectx(?!-3)"):
+    with pytest.raises(InputError, match=r"connectx(?!-3)"):
         Nic.named("conectx-7")
 
 
 def test_values_by_nic_need_one_for_the_others():
     with pytest.raises(InputError, match="no value for 'other NICs'"):
         Setting.from_dict({"ai_mbps": {"gpu1": 5}})
+
+
+def test_a_dump_of_the_next_boot_alone_is_a_caution(tmp_path):
+    (said,) = running(LEAVES, tmp_path, "Configurations:    Next Boot\nRPG_AI_RATE_P1 5\n").cautions
+    assert "only Next Boot" in said
+
+
+def test_mlxconfigs_json_is_read(tmp_path):
+    rows = {
+        "RPG_AI_RATE_P1": {"current_value": 40, "default_value": 5, "next_value": 7},
+        "CLAMP_TGT_RATE_P1": {"current_value": "True(1)", "next_value": "True(1)"},
+        "ROCE_CC_CNP_MODERATION_P1": {"current_value": "PER_PORT(1)", "next_value": "PER_PORT(1)"},
+    }
+    scenario = running(LEAVES, tmp_path, json.dumps({"Device #1": {"tlv_configuration": rows}}))
+    assert (scenario.setting.ai_mbps, scenario.setting.clamp_target) == (40, 1)
+    assert (scenario.nic.cnp_gap, scenario.cautions) == ("port", ())
+
+
+def test_a_dump_that_is_given_twice_is_one_device(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert len(adopt(LEAVES, [*saved(tmp_path, {"nics.txt": ONE}), "nics.txt"]).sources) == 1
