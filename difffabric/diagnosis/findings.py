@@ -136,7 +136,7 @@ class Diagnosis:
         incasts = [
             each for each in self.needs if each.cause == Cause.INCAST and self.result.finished
         ]
-        for job, needed_us in [*self._notable(incasts, share=0.5).items()][:1]:
+        for job, needed_us in [*self._notable(incasts, share=1 / 3).items()][:1]:
             span_us = self._spans_us[job]
             said.append(
                 f"Of {job}'s {span_us:,.0f} us, its bytes need {needed_us:,.0f} on the receiver's "
