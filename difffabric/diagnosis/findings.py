@@ -79,7 +79,7 @@ class Diagnosis:
         by_port: dict[int, float] = defaultdict(float)
         for part in parts:
             by_port[part.port] += part.us
-        paused = bool(self._notable([each for each in delays if each.root is not None]))
+        paused = any(spell.root in by_port for spell in self.pauses)
         shared = any(each.jobs.max() < 1 - _SHOWN_SHARE for each in delays if each.job in delayed)
         message = max(parts, key=lambda each: each.us).message
         loads = sum(each.us * each.jobs for each in delays)

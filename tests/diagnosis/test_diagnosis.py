@@ -76,6 +76,14 @@ def test_an_incast_that_pauses_nothing_gets_no_advice_on_pauses_or_on_its_order(
     assert "pauses" not in said and "stagger" not in said and "different times" not in said
 
 
+def test_where_dcqcn_is_off_the_advice_is_to_turn_it_on(storm):
+    scenario = storm.result.scenario
+    off = scenario.replace(nic=scenario.nic.replace(send_no_cnps=("host12",)))
+    advice = diagnose(storm.result.replace(scenario=off)).findings["advice"][0]
+    assert "turn it on" in advice and "kmin_kb" not in advice
+    assert "kmin_kb" in storm.findings["advice"][0]
+
+
 def test_of_two_jobs_at_one_receiver_each_is_delayed_by_the_others_bytes():
     parts = [Traffic.of([0, 4], 12, 4e6).named("a"), Traffic.of([8, 9], 12, 4e6).named("b")]
     diagnosis = diagnose(simulate(on_two_spines(parts, [0, 1, 2, 3]), record=True))
