@@ -26,26 +26,13 @@ def join(text: str | None) -> bool:
         return True
     import jax
 
-    from difffabric.batch.processes import all_have, by_first
+    from difffabric.batch import processes
 
     match = re.fullmatch(r"(\d+)/(\d+)@(\S+:(\d+))", text)
     if match and int(match[1]) < int(match[2]) and 0 < int(match[4]) < 2**16:
-        jax.distributed.initialize(
-            match[3],
-            num_processes=int(match[2]),
-            process_id=int(match[1]),
-            cluster_detection_method="deactivate",
-            # JAX's own default is to listen on every interface.
-            coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", match[3]),
-        )
+        place = processes.Place(match[3], int(match[2]), int(match[1]))
     elif text == "auto":
-        try:
-            jax.distributed.initialize()
-        except ValueError:
-            raise InputError(
-                "--join auto found no Slurm, Open MPI or TPU job; start the command with srun or "
-                "mpirun, or give RANK/COUNT@HOST:PORT"
-            ) from None
+        place = processes.Place.from_launcher()
     else:
         raise InputError(
             f"--join {text!r}: write `auto`, or RANK/COUNT@HOST:PORT with ranks from 0, "
@@ -54,6 +41,5 @@ def join(text: str | None) -> bool:
     # The CPU's transport greets on descriptor 1, so the command's answer takes a copy of it.
     sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)
     os.dup2(2, 1)
-    # Connect now: later, a process that has waited half a minute for a slower one gives up.
-    all_have(by_first(lambda: b"hello"))
+    processes.join(place)
     return jax.process_index() == 0
