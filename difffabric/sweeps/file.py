@@ -1,11 +1,8 @@
 """A sweep's file, and the parts beside it from which a killed sweep resumes."""
 
 import io
-import os
-import sys
-import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pandas as pd
@@ -13,19 +10,20 @@ import pyarrow as pa
 
 from difffabric.errors import InputError, at, warn
 from difffabric.files import PathLike
-from difffabric.writing import claim, write_bytes, write_csv
+from difffabric.writing import claim, locked, write_bytes, write_csv
 
 VERSION = 1
 SUFFIXES = (".csv", ".parquet")
 
 
-class SweepFile:
+class SweepFile(ExitStack):
     """Each chunk of rows is written whole or not at all, under the sweep's fingerprint.
 
-    From `resume` to `finish` the process holds a lock, which the system frees if it is killed.
+    From `resume` until its `with` block ends, it holds the parts' folder locked.
     """
 
     def __init__(self, path: PathLike, fingerprint: str, force: bool) -> None:
+        super().__init__()
         self.path, self.fingerprint, self.force = Path(path), fingerprint, force
         if self.path.suffix.lower() not in SUFFIXES:
             with at(path):
@@ -35,7 +33,7 @@ class SweepFile:
     def resume(self) -> bytes | None:
         """The rows that an earlier try finished, as Parquet."""
         claim([self.path, self.folder / "part"], self.force)
-        self._lock()
+        self.enter_context(locked(self.folder))
         others = [part for part in self._parts() if not part.name.startswith(self.fingerprint)]
         if others and not self.force:
             with at(self.folder):
@@ -67,32 +65,11 @@ class SweepFile:
                 write_csv(self.path, table, self.force)
             else:
                 write_bytes(self.path, table.to_parquet(index=False), self.force)
-        drafts = self.folder.glob(f".{self.fingerprint}-*.tmp")
-        for part in [*self._parts(), *drafts, self.folder / "lock"]:
-            part.unlink(missing_ok=True)
+        for part in [*self._parts(), *self.folder.glob(".*.tmp"), self.folder / "lock"]:
+            part.unlink(missing_ok=True)  # earlier releases named their lock so
+        self.close()
         with suppress(OSError):  # it holds something that is not ours
             self.folder.rmdir()
-
-    def _lock(self) -> None:
-        if sys.platform == "win32":
-            return
-        import fcntl
-
-        with at(self.path):
-            try:
-                self.folder.mkdir(parents=True, exist_ok=True)
-                descriptor = os.open(self.folder / "lock", os.O_WRONLY | os.O_CREAT, 0o666)
-            except OSError as error:
-                raise InputError(f"cannot be written: {error.strerror}") from None
-            weakref.finalize(self, os.close, descriptor)
-            try:
-                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                raise InputError(
-                    "another sweep is writing it now; wait for that one, or choose another --out"
-                ) from None
-            except OSError:
-                warn(f"{self.folder} cannot be locked, so start no other sweep with this --out")
 
     @contextmanager
     def _resumable(self) -> Iterator[None]:

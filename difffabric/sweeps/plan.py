@@ -1,25 +1,27 @@
 """A sweep's runs, listed and checked before any is made."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cache
-from importlib.metadata import version
+from dataclasses import astuple, dataclass, replace
+from functools import cache, cached_property
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Self
 
-import jax
 import numpy as np
 import pandas as pd
 
+from difffabric.batch.fingerprint import fingerprint
 from difffabric.control.knobs import KNOBS, THRESHOLDS, Knob
 from difffabric.control.law import RateLaw
 from difffabric.control.laws import EVERY_KNOB, LAW_KNOBS, law_of
 from difffabric.control.setting import Setting
-from difffabric.engine.build import build
+from difffabric.diagnosis.jobs import Job, jobs_of
+from difffabric.engine import loop
+from difffabric.engine.build import build, per_port
+from difffabric.engine.padding import for_model
+from difffabric.engine.types import Model
 from difffabric.errors import InputError, warn
 from difffabric.scenario import Scenario, check_scenario
-from difffabric.simulation import Given, setting_of
+from difffabric.simulation import Given, model_of, setting_of, under_law
 from difffabric.sweeps import axes as sweep_axes
 from difffabric.sweeps.axes import FABRIC_NUMBERS, Grid, Ranges, check_size, with_numbers
 
@@ -78,6 +80,12 @@ class Plan:
         """The fabric's numbers that vary."""
         return [name for name in self.points.columns if name in FABRIC_NUMBERS]
 
+    @cached_property
+    def jobs(self) -> list[Job]:
+        """Those whose times get a column. A lone job's would repeat the completion time."""
+        jobs = jobs_of(self.scenario.traffic)
+        return jobs if len(jobs) > 1 or len(jobs[0].iterations) else []
+
     def runs(self, rows: np.ndarray) -> Iterator[Run]:
         points, seeds = np.divmod(rows, len(self.seeds))
         used, numbers = np.unique(points), self.numbers
@@ -98,7 +106,7 @@ class Plan:
             knobs: Any = values[index]
             scenario = variant(*map(knobs.pop, numbers))
             setting = base(scenario, knobs.pop("setting"))
-            if setting.groups or setting.own:
+            if setting.groups or setting.own or setting.nics:
                 return scenario, setting.replace(**knobs)
             return scenario, replace(setting, **knobs)  # ten times quicker, and runs are short
 
@@ -116,13 +124,27 @@ class Plan:
 
     def fingerprint(self) -> str:
         """The same for two plans only if their runs give the same rows."""
-        settings = [setting_of(self.scenario, base).to_dict() for base in self.bases.values()]
-        about = (version("difffabric"), self.mode, list(self.bases), settings, list(self.points))
-        digest = hashlib.sha256(repr((*about, self.scenario.nic)).encode())
-        hashed = pd.util.hash_pandas_object(self.points).to_numpy()
-        for leaf in (hashed, self.seeds, *jax.tree.leaves(build(self.scenario))):
-            digest.update(np.asarray(leaf).tobytes())
-        return digest.hexdigest()[:16]
+        scenario = self.scenario
+        settings = [setting_of(scenario, base) for base in self.bases.values()]
+        firsts = self.points.drop_duplicates("setting").index.to_numpy() * len(self.seeds)
+        by_law = {run.setting.law: run for run in self.runs(firsts)}
+        numbers = pd.util.hash_pandas_object(self.points).to_numpy(), self.seeds, build(scenario)
+        names = [*self.bases, *self.points], self.jobs, scenario.fabric.port_names
+        return fingerprint(
+            lambda runs: [loop.run(*run) for run in runs],
+            [self._as_the_engine_takes(run) for run in by_law.values()],
+            besides=(
+                numbers,
+                names,
+                astuple(scenario.nic),
+                repr([each.to_dict() for each in settings]),
+            ),
+        )
+
+    def _as_the_engine_takes(self, run: Run) -> tuple[Model, Setting, int, RateLaw]:
+        model = model_of(scenario := under_law(run.scenario, run.setting))
+        knobs = for_model(per_port(scenario, run.setting), model)
+        return model._replace(origin=None), knobs, run.seed, law_of(self.mode, run.setting)
 
     def _check(self, settings: Iterable[Setting]) -> None:
         """Meet a bad number now, not hours into the sweep."""

@@ -3,6 +3,7 @@
 import io
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from functools import partial
 
 import jax
@@ -13,7 +14,7 @@ from difffabric import batch
 from difffabric.batch.processes import all_have, by_first, first_says
 from difffabric.control.law import RateLaw
 from difffabric.control.laws import law_of
-from difffabric.diagnosis.jobs import jobs_of, times_us
+from difffabric.diagnosis.jobs import Job, times_us
 from difffabric.engine.build import build, per_port
 from difffabric.engine.results import SCALARS, Result
 from difffabric.engine.types import Outcome
@@ -57,9 +58,17 @@ def sweep(
     if results and out is not None:
         raise InputError("a file holds no whole results: leave out `results` or `out`")
     plan = Plan.of(scenario, mode, settings, seeds, grid or {}, sample or {}, draws, draw_seed)
-    if jax.process_count() > 1 and not all_have(plan.fingerprint().encode()):
+    is_joined = jax.process_count() > 1
+    fingerprint = plan.fingerprint() if is_joined or out is not None else ""
+    if not all_have(fingerprint.encode()):
         raise InputError("the processes were given different sweeps; give each the same input")
-    file = None if out is None else SweepFile(out, plan.fingerprint(), force)
+    with nullcontext() if out is None else SweepFile(out, fingerprint, force) as file:
+        return _table(plan, file, results, progress)
+
+
+def _table(
+    plan: Plan, file: SweepFile | None, whole: bool, progress: Report | None
+) -> pd.DataFrame:
     kept = by_first(file.resume) if file else None
     parts = [pd.read_parquet(io.BytesIO(kept))] if kept else []
     to_do = np.setdiff1d(np.arange(len(plan)), parts[0].index if parts else [])
@@ -71,7 +80,7 @@ def sweep(
             progress(min((done + runs) / len(plan), 1))
 
     for rows in _chunks(plan, to_do, short=file is not None):
-        parts.append(_rows(plan, rows, results, count))
+        parts.append(_rows(plan, rows, whole, count))
         done += len(rows)
         if file:
             by_first(partial(file.keep, parts[-1]))
@@ -114,10 +123,12 @@ def _rows(plan: Plan, rows: np.ndarray, whole: bool, count: Report) -> pd.DataFr
 
     for law in dict.fromkeys(run.setting.law for run in runs):
         run_under(law)
-    return _figures([results[place] for place in range(len(runs))], runs, whole).set_axis(rows)
+    return _figures(
+        [results[place] for place in range(len(runs))], runs, plan.jobs, whole
+    ).set_axis(rows)
 
 
-def _figures(results: list[Result], runs: list[Run], whole: bool) -> pd.DataFrame:
+def _figures(results: list[Result], runs: list[Run], jobs: list[Job], whole: bool) -> pd.DataFrame:
     def named(place: int) -> Result:
         return results[place].replace(scenario=runs[place].scenario).precise()
 
@@ -125,7 +136,7 @@ def _figures(results: list[Result], runs: list[Run], whole: bool) -> pd.DataFram
         return np.array([getattr(result, name) for result in results])
 
     table = pd.DataFrame({name: column(name) for name in SCALARS}, dtype=float)
-    if len(jobs := jobs_of(runs[0].scenario.traffic)) > 1 or len(jobs[0].iterations):
+    if jobs:
         names = [f"job:{job.name}" for job in jobs]
         table[names] = times_us(jobs, column("start_us"), column("finish_us"))
     table["finished"] = finished = column("outcome") == Outcome.FINISHED

@@ -1,5 +1,6 @@
 """A full disk, a damaged cache, two sweeps at once, and input past a limit."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -55,22 +56,23 @@ def test_output_to_a_full_disk_is_one_message():
     assert done.stderr == b"error: the output cannot be written: No space left on device\n"
 
 
-@posix
 def test_a_sweep_is_refused_while_another_writes_its_file(tmp_path):
-    first = SweepFile(tmp_path / "rows.csv", "ab", force=False)
-    first.resume(), first.keep(ROWS)
-    hold = "import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'w'), fcntl.LOCK_EX | 4); "
-    command = [sys.executable, "-c", hold + "print(flush=True); input()", first.folder / "lock"]
-    assert b"BlockingIOError" in subprocess.run(command, capture_output=True, input=b"\n").stderr
-    del first
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
-        other.stdout.readline()
-        with pytest.raises(InputError, match="another sweep is writing it now"):
+    with SweepFile(tmp_path / "rows.csv", "ab", force=False) as first:
+        first.resume(), first.keep(ROWS)
+        with pytest.raises(InputError, match="another command is writing to it now"):
             SweepFile(tmp_path / "rows.csv", "cd", force=True).resume()
-        other.communicate(b"\n")
-    assert SweepFile(tmp_path / "rows.csv", "ab", force=False).resume() == ROWS.to_parquet(
-        index=True
-    )
+    with SweepFile(tmp_path / "rows.csv", "ab", force=False) as again:
+        assert again.resume() == ROWS.to_parquet(index=True)
+
+
+@posix
+def test_a_sweep_that_can_have_no_lock_does_not_start(tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", no_locks)
+    with pytest.raises(InputError, match="No locks available"):
+        SweepFile(tmp_path / "rows.csv", "ab", force=False).resume()
 
 
 def test_a_sweep_on_a_full_disk_keeps_its_rows(tmp_path, monkeypatch):

@@ -1,3 +1,5 @@
+from typing import NamedTuple
+
 import jax
 import numpy as np
 import pandas as pd
@@ -6,8 +8,9 @@ import small
 from cli_support import run
 from compiles import compilations
 
-from difffabric import InputError, Scenario, Setting, Traffic, batch, simulate, sweep
+from difffabric import InputError, Scenario, Setting, Traffic, batch, load, simulate, sweep
 from difffabric.cli.sweep_options import parse_grid
+from difffabric.control.law import RateLaw
 from difffabric.control.laws import LAW_PRESETS
 from difffabric.engine.build import build
 from difffabric.engine.results import SCALARS
@@ -16,6 +19,7 @@ from difffabric.fabric import CapacityChange, leaf_spine, star
 from difffabric.formats.settings_table import read_settings
 from difffabric.sweeps import running as sweeping
 from difffabric.sweeps.axes import with_numbers
+from difffabric.sweeps.plan import Plan
 
 INCAST = small.incast()
 FIGURES = list(SCALARS)
@@ -207,6 +211,36 @@ def test_another_sweeps_rows_are_neither_used_nor_lost(interrupted, other):
     with pytest.raises(InputError, match="another sweep"):
         sweep(**{"scenario": INCAST, "seeds": 12} | other, out=interrupted)
     assert sorted(interrupted.parent.rglob("*")) == before
+
+
+def test_a_sweep_does_not_go_on_once_a_job_is_renamed(tmp_path):
+    def fingerprint(name):
+        job = f'[[traffic]]\nkind = "incast"\nname = "{name}"\nsize = "1 MB"\n'
+        (path := tmp_path / "s.toml").write_text(small.INCAST_TOML + job)
+        return Plan.of(load(path), "sampled", None, 2, {}, {}, 1, 0).fingerprint()
+
+    assert fingerprint("checkpoint") == fingerprint("checkpoint") != fingerprint("storage")
+
+
+def test_a_sweep_goes_on_after_an_edit_to_its_law_only_if_that_changes_nothing():
+    def fingerprint(rate):
+        code = f"""
+class State(NamedTuple):
+    rate_mbps: jax.Array
+def helper(feedback):
+    return {rate}
+class Law(RateLaw):
+    def init(self, parameters, line_mbps):
+        return State(line_mbps)
+    def react(self, parameters, state, feedback):
+        return State(helper(feedback))
+"""
+        exec(code, module := {"NamedTuple": NamedTuple, "jax": jax, "RateLaw": RateLaw})
+        return Plan.of(INCAST, module["Law"](), None, 2, {}, {}, 1, 0).fingerprint()
+
+    half = fingerprint("0.5 * feedback.line_mbps")
+    assert half == fingerprint("0.5 * feedback.line_mbps  # a comment")
+    assert half != fingerprint("0.25 * feedback.line_mbps")
 
 
 def test_force_drops_another_sweeps_rows(interrupted):
