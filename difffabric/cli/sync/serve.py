@@ -1,5 +1,6 @@
 """`difffabric sync serve`: a real parameter server on Ray."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -47,7 +48,9 @@ def command(
     """Train INPUT's task on a real parameter server, with a Ray process for each worker."""
     from difffabric import load_job, sync
     from difffabric.sync.learning.arrays import packed
+    from difffabric.sync.serving.ray_server import SHARING_A_GPU
 
+    os.environ.update(SHARING_A_GPU | os.environ)  # the server's GPU may be a worker's too
     job = load_job(source)
     job = job.with_workers(workers) if workers else job
     rule = _rule(policy, baseline)

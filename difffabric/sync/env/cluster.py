@@ -8,28 +8,35 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from difffabric.errors import InputError
 
 MAX_WORKERS = 4096
-STEPS_DRAWN = 512  # for each worker; a longer run goes through them again
-SPELLS_DRAWN = 16
+STEPS_DRAWN = 512  # for each worker before a run; `Cluster.ahead` draws later ones as they come
+SPELLS_DRAWN = 16  # a longer run goes through them again, each time from a random point
 
 
 class StepTimes(NamedTuple):
-    """One cluster, drawn before the run, so that every policy meets the same times."""
+    """One cluster, settled before the run, so that every policy meets the same times."""
 
     table_ms: Float[Array, "worker step"]
     spell_edges_ms: Float[Array, "worker edge"]  # a spell begins at even edges and ends at odd
     spell_slowdown: Float[Array, ""]
     server_ms: ArrayLike = 0.0
+    seeds: ArrayLike = 0  # this and the rest are columns, with a row for each worker
+    straggles: ArrayLike = False
+    log_start: ArrayLike = 0
+    log_length: ArrayLike = 1
 
     def next_ms(self, steps: Array | int, now_ms: Array | float) -> Float[Array, " worker"]:
         """The time of each worker's step number `steps`, were it to begin now."""
         workers, drawn = self.table_ms.shape
         plain_ms = self.table_ms[np.arange(workers), steps % drawn]
-        passed = self.spell_edges_ms <= now_ms % self.spell_edges_ms[:, -1:]
+        period_ms = self.spell_edges_ms[:, -1:]
+        lap = now_ms // period_ms
+        shift_ms = (lap > 0) * period_ms * _uniform(self.seeds, lap, stream=3)
+        passed = self.spell_edges_ms <= (now_ms + shift_ms) % period_ms
         return plain_ms * (1 + passed.sum(axis=1) % 2 * (self.spell_slowdown - 1))
 
 
@@ -106,32 +113,62 @@ class Cluster(eqx.Module):
         block = jax.random.uniform(key, (self.workers, sizes.sum()), minval=1e-7)
         plain, tail, sleep, spells, slow, chosen, chance = jnp.split(block, sizes.cumsum()[:-1], 1)
 
-        speed = jnp.resize(jnp.asarray(self.speeds, float), (self.workers,))[:, None]
         rank = (chosen > chosen.T).sum(axis=1, keepdims=True)
-        straggles = (rank < self.stragglers) | (chance < self.straggler_chance)
-        sleep_ms = jnp.maximum(self.sleep_ms + self.sleep_jitter_ms * _gaussian(sleep), 0)
-        return StepTimes(
-            self._plain_ms(plain) * tail ** (-1 / self.tail) / speed + straggles * sleep_ms,
+        high, low = ((2**24 * each).astype(jnp.uint32) for each in (chosen, chance))
+        times = StepTimes(
+            plain,
             self._spell_edges_ms(spells, slow[:, 0]),
             jnp.asarray(self.spell_slowdown, float),
             jnp.asarray(self.server_ms, float),
+            seeds=high << 8 ^ low,
+            straggles=(rank < self.stragglers) | (chance < self.straggler_chance),
         )
+        if self.measured_ms is not None:
+            # All begin at the same point of the log, which keeps their slow stretches aligned.
+            length = jnp.resize(jnp.isfinite(self.measured_ms).sum(axis=1), (self.workers, 1))
+            times = times._replace(log_start=(plain[0, 0] * length).astype(int), log_length=length)
+        return times._replace(table_ms=self._steps_ms(times, jnp.arange(steps), plain, tail, sleep))
 
-    def _plain_ms(self, uniform: Float[Array, "worker step"]) -> Float[Array, "worker step"]:
+    def ahead(self, times: StepTimes, steps: Int[Array, " worker"]) -> StepTimes:
+        """With only each worker's step number `steps` in the table, however far a run has come."""
+        steps, drawn = steps[:, None], times.table_ms.shape[1]
+        later_ms = self._steps_ms(
+            times, steps, *(_uniform(times.seeds, steps, n) for n in range(3))
+        )
+        early_ms = jnp.take_along_axis(times.table_ms, steps, axis=1, mode="clip")
+        return times._replace(table_ms=jnp.where(steps < drawn, early_ms, later_ms))
+
+    def _steps_ms(
+        self, times: StepTimes, steps: Array, plain: Array, tail: Array, sleep: Array
+    ) -> Float[Array, "worker step"]:
+        """From three uniform draws for each step."""
         if self.measured_ms is None:
-            return jnp.maximum(
-                self.step_ms + self.jitter_ms * _gaussian(uniform), 0.1 * self.step_ms
-            )
-        # All workers begin at the same point of the log, which keeps their slow stretches aligned.
-        rows = jnp.asarray(self.measured_ms)[jnp.arange(self.workers) % len(self.measured_ms)]
-        lengths = jnp.isfinite(rows).sum(axis=1, keepdims=True)
-        first = (uniform[0, 0] * lengths).astype(int)
-        return jnp.take_along_axis(rows, (first + jnp.arange(uniform.shape[1])) % lengths, axis=1)
+            plain_ms = self.step_ms + self.jitter_ms * _gaussian(plain)
+            plain_ms = jnp.maximum(plain_ms, 0.1 * self.step_ms)
+        else:
+            rows = np.arange(self.workers)[:, None] % len(self.measured_ms)
+            places = (times.log_start + steps) % times.log_length
+            plain_ms = jnp.asarray(self.measured_ms)[rows, places]
+        speed = jnp.resize(jnp.asarray(self.speeds, float), (self.workers,))[:, None]
+        sleep_ms = jnp.maximum(self.sleep_ms + self.sleep_jitter_ms * _gaussian(sleep), 0)
+        return plain_ms * tail ** (-1 / self.tail) / speed + times.straggles * sleep_ms
 
     def _spell_edges_ms(self, uniform: Array, first_uniform: Array) -> Float[Array, "worker edge"]:
         means_ms = jnp.tile(jnp.array([self.between_spells_ms, self.spell_ms]), SPELLS_DRAWN)
         starts_slow = first_uniform < self.spell_ms / (self.spell_ms + self.between_spells_ms)
         return (-means_ms * jnp.log(uniform)).at[:, 0].multiply(1.0 - starts_slow).cumsum(axis=1)
+
+
+def _uniform(seed: ArrayLike, number: ArrayLike, stream: int) -> Array:
+    """In (0, 1), by MurmurHash3's finalizer: JAX's own generator would be slow within a step."""
+    u = jnp.uint32
+    bits = jnp.asarray(seed, u)
+    for word in (4 * jnp.asarray(number).astype(u) + stream, 0):
+        bits += word * u(0x9E3779B9)
+        bits = (bits ^ bits >> 16) * u(0x85EBCA6B)
+        bits = (bits ^ bits >> 13) * u(0xC2B2AE35)
+        bits ^= bits >> 16
+    return ((bits >> 9).astype(float) + 0.5) / 2**23
 
 
 def _gaussian(uniform: Array) -> Array:

@@ -159,8 +159,9 @@ def has_diverged(ledger: Ledger) -> Bool[Array, ""]:
 def _await_gradient(job: Job, state: State, released: Bool[Array, " worker"]) -> State:
     pool = workers.release(job.network, state.workers, released, state.time_ms)
     left_ms = job.time_cap_ms - state.time_ms
+    times = job.cluster.ahead(state.times, pool.steps)  # nobody begins two steps between arrivals
     pool, sender, elapsed_ms = workers.next_arrival(
-        job.network, state.times, pool, state.time_ms, left_ms
+        job.network, times, pool, state.time_ms, left_ms
     )
     late = elapsed_ms > left_ms
     elapsed_ms = jnp.where(state.done, 0, jnp.minimum(elapsed_ms, left_ms))

@@ -20,6 +20,7 @@ class Sgd(NamedTuple):
     optimizer: optax.OptState
     pending: PyTree  # the weighted gradients that no update has used yet
     arrived: PyTree  # the gradient that awaits a decision
+    batch: Int[Array, ""]  # its first sample
     snapshots: PyTree  # one more than there are workers, so that one is always free
     holds: Int[Array, " worker"]
 
@@ -29,21 +30,24 @@ def init(task: Task, workers: int, key: PRNGKeyArray) -> Sgd:
     zeros = otu.tree_zeros_like(params)
     snapshots = jax.tree.map(lambda leaf: jnp.stack([leaf] * (workers + 1)), params)
     optimizer = task.optimizer(task.learning_rate).init(params)
-    return Sgd(params, rest, optimizer, zeros, zeros, snapshots, jnp.zeros(workers, int))
+    batch, holds = jnp.zeros((), int), jnp.zeros(workers, int)
+    return Sgd(params, rest, optimizer, zeros, zeros, batch, snapshots, holds)
 
 
 def receive(task: Task, sgd: Sgd, sender: Array, first: Array) -> tuple[Sgd, Array, Array, Array]:
     """Compute the sender's gradient on the parameters that it pulled; and its loss and measures."""
     loss, gradient, rest = task.gradient(_pulled(sgd, sender), sgd.rest, first)
-    sgd, norm, overlap = take(sgd, sender, gradient, rest)
+    sgd, norm, overlap = take(sgd, sender, gradient, rest, first)
     return sgd, loss, norm, overlap
 
 
-def take(sgd: Sgd, sender: ArrayLike, gradient: PyTree, rest: PyTree) -> tuple[Sgd, Array, Array]:
+def take(
+    sgd: Sgd, sender: ArrayLike, gradient: PyTree, rest: PyTree, first: ArrayLike
+) -> tuple[Sgd, Array, Array]:
     """Hold a gradient for a decision. Also: its norm, and its descent's cosine with the drift."""
     back, norm = otu.tree_sub(_pulled(sgd, sender), sgd.params), otu.tree_norm(gradient)
     overlap = otu.tree_vdot(gradient, back) / (norm * otu.tree_norm(back) + 1e-15)
-    return sgd._replace(arrived=gradient, rest=rest), norm, overlap
+    return sgd._replace(arrived=gradient, rest=rest, batch=jnp.asarray(first, int)), norm, overlap
 
 
 def _pulled(sgd: Sgd, worker: ArrayLike) -> PyTree:
@@ -53,8 +57,15 @@ def _pulled(sgd: Sgd, worker: ArrayLike) -> PyTree:
 def absorb(task: Task, sgd: Sgd, weight: ArrayLike, update: ArrayLike) -> Sgd:
     """Add the arrived gradient to the pending ones; with `update`, step on their sum."""
     pending = otu.tree_add_scale(sgd.pending, weight, sgd.arrived)
-    change, optimizer = task.optimizer(task.learning_rate).update(
-        pending, sgd.optimizer, sgd.params
+
+    def loss(params: PyTree) -> Array:
+        return task.loss(params, sgd.rest, sgd.batch, task.batch)
+
+    # For a line search, or Polyak's step. The compiler drops these for other optimizers.
+    value, slope = jax.value_and_grad(loss)(sgd.params)
+    method = optax.with_extra_args_support(task.optimizer(task.learning_rate))
+    change, optimizer = method.update(
+        pending, sgd.optimizer, sgd.params, value=value, grad=slope, value_fn=loss
     )
     stepped = (optax.apply_updates(sgd.params, change), optimizer)
     params, optimizer = otu.tree_where(update, stepped, (sgd.params, sgd.optimizer))

@@ -112,7 +112,8 @@ class Agent:
         graph, rest = _skeleton(self.q_network, inputs.shape[-1], self.actions)
         network: Any = nnx.merge(graph, params, rest, copy=True)
         network.eval()
-        return network(inputs)
+        with jax.default_matmul_precision("highest"):  # a GPU or TPU would round, and act otherwise
+            return network(inputs)
 
     def options(self, ledger: Ledger) -> tuple[Decision, Bool[Array, " action"]]:
         """Every action's decision, and whether it is allowed: it must leave someone working."""

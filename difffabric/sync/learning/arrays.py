@@ -1,18 +1,16 @@
 """A pytree of arrays in a safetensors file, with its kind, format version and description."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import safetensors.numpy
 from jaxtyping import PyTree
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from difffabric.batch.packing import is_key
-from difffabric.errors import InputError, at
-from difffabric.files import read_so_far
+from difffabric.errors import InputError
 
 VERSION = 1
 
@@ -23,23 +21,18 @@ def packed(kind: str, tree: PyTree, **about: Any) -> bytes:
     return safetensors.numpy.save(arrays, {"difffabric": header})
 
 
-def read_arrays(path: Path, kind: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    with at(path):
-        if not path.is_file():
-            raise InputError(f"no such file; `difffabric sync train --out DIR` writes a {kind}")
-        read_so_far.add(path.resolve())
-        try:
-            with safe_open(path, "numpy") as file:
-                about = dict(json.loads(file.metadata()["difffabric"]))
-                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        except OSError as error:
-            raise InputError(f"cannot be read: {error}") from None
-        except (SafetensorError, KeyError, TypeError, ValueError):
-            about = {}
-        if about.get("kind") != kind:
-            raise InputError(f"this is no {kind} of difffabric's, or it is damaged")
-        if (version := about.get("format_version")) != VERSION:
-            raise InputError(f"this difffabric reads format {VERSION}, not {version!r}; upgrade it")
+def unpacked(kind: str, data: bytes) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    try:
+        arrays = safetensors.numpy.load(data)
+        # From bytes the library gives no metadata. The header follows its own length.
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        about = dict(json.loads(header["__metadata__"]["difffabric"]))
+    except (SafetensorError, KeyError, TypeError, ValueError):
+        about = {}
+    if about.get("kind") != kind:
+        raise InputError(f"this is no {kind} of difffabric's, or it is damaged")
+    if (version := about.get("format_version")) != VERSION:
+        raise InputError(f"this difffabric reads format {VERSION}, not {version!r}; upgrade it")
     return arrays, about
 
 

@@ -10,13 +10,13 @@ import numpy as np
 from jaxtyping import PyTree
 
 from difffabric.errors import InputError, at
-from difffabric.files import PathLike
+from difffabric.files import PathLike, read_bytes
 from difffabric.sync.env.cluster import MAX_WORKERS
 from difffabric.sync.env.ledger import Decision, Ledger
 from difffabric.sync.learning import release_0_1, rlp
 from difffabric.sync.learning.actions import Action, Actions
 from difffabric.sync.learning.agent import Agent
-from difffabric.sync.learning.arrays import filled, packed, read_arrays
+from difffabric.sync.learning.arrays import filled, packed, unpacked
 from difffabric.sync.serving.server import Server
 from difffabric.writing import write_bytes
 
@@ -80,8 +80,10 @@ class Policy(eqx.Module):
         The file holds no code: a policy with functions of your own needs them again here.
         """
         file = BUNDLED if str(path) == BUNDLED.stem and not _file(path).exists() else _file(path)
-        arrays, about = read_arrays(file, "policy")
         with at(file):
+            if not file.is_file():
+                raise InputError("no such file; `difffabric sync train --out DIR` writes a policy")
+            arrays, about = unpacked("policy", read_bytes(file))
             agent, workers, rate = _described(about, features, actions, q_network)
             shapes = jax.eval_shape(lambda key: agent.init(key, workers), jax.random.key(0))
             if not all(np.isfinite(each).all() for each in arrays.values()):

@@ -1,8 +1,6 @@
 """`train`: rounds of a learner in one compiled loop, which the host interrupts only to save."""
 
-import hashlib
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,6 +15,7 @@ from flax import nnx
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from difffabric import batch
+from difffabric.batch.fingerprint import fingerprint
 from difffabric.control.setting import Setting
 from difffabric.errors import InputError, at, unknown
 from difffabric.files import PathLike
@@ -27,7 +26,7 @@ from difffabric.sync.env.ledger import Ledger, Rule
 from difffabric.sync.learning.across_jobs import AcrossJobs, by_shape
 from difffabric.sync.learning.actions import NAMED, Actions
 from difffabric.sync.learning.agent import Agent
-from difffabric.sync.learning.arrays import filled, packed, plain, read_arrays
+from difffabric.sync.learning.arrays import filled, packed, unpacked
 from difffabric.sync.learning.codesign import CoDesign
 from difffabric.sync.learning.learner import Learner, Tally
 from difffabric.sync.learning.policy import Policy
@@ -115,7 +114,10 @@ def train(
         raise InputError("training needs a seed, and 1 round or more")
     keys = batch.stack([Purpose.TRAINING.key(each) for each in seeds])
     ends = np.unique(np.linspace(0, rounds, CHUNKS + 1).round().astype(int))
-    saved = _Checkpoint(checkpoint, _fingerprint(jobs, chosen, seeds, rounds))
+    is_compared = checkpoint is not None or jax.process_count() > 1
+    saved = _Checkpoint(
+        checkpoint, _fingerprint(jobs, chosen, seeds, rounds) if is_compared else ""
+    )
 
     taught = jax.device_put(by_shape(jobs) if len(jobs) > 1 else job)
     learning, tallies = saved.resumed(batch.spread(begin, keys, taught, chosen))
@@ -189,36 +191,41 @@ class _Checkpoint:
     fingerprint: str
 
     def resumed(self, fresh: PyTree) -> tuple[PyTree, list]:
-        if self.path is None:
+        """Only the first process holds the file, and it tells the others."""
+        if not all_have(self.fingerprint.encode()):
+            raise InputError("the processes were given different jobs; give each the same input")
+        if self.path is None or not (data := by_first(partial(_stored, Path(self.path)))):
             return fresh, []
-        claim([self.path], force=True)
-        if not Path(self.path).exists():
-            return fresh, []
-        arrays, about = read_arrays(Path(self.path), "checkpoint")
         with at(self.path):
+            arrays, about = unpacked("checkpoint", data)
             if about.get("fingerprint") != self.fingerprint:
                 raise InputError(
-                    "this unfinished training had another job, seed or options; "
+                    "this unfinished training had another job, seed or options, or other code; "
                     "run it again as it was to resume it, or delete this file"
                 )
             return filled(fresh, arrays), about["tallies"]
 
     def write(self, learning: PyTree, tallies: list) -> None:
-        if self.path is not None and jax.process_index() == 0:
-            about = {"fingerprint": self.fingerprint, "tallies": tallies}
-            write_bytes(self.path, packed("checkpoint", learning, **about), force=True)
+        if self.path is not None:
+            data = packed("checkpoint", learning, fingerprint=self.fingerprint, tallies=tallies)
+            by_first(partial(write_bytes, self.path, data, force=True))
+
+
+def _stored(path: Path) -> bytes | None:
+    claim([path], force=True)
+    with at(path):
+        try:
+            return path.read_bytes() if path.exists() else None
+        except OSError as error:
+            raise InputError(f"cannot be read: {error.strerror}") from None
 
 
 def _fingerprint(jobs: list[Job], learner: Any, seeds: tuple[int, ...], rounds: int) -> str:
-    """Of every number that training reads, and of the names of its functions."""
-    agent = learner.agent
-    tasks = [(job.task.optimizer, job.task.loss_function, job.task.batch) for job in jobs]
-    parts = (learner.reward, agent.features, agent.q_network, *agent.actions, *tasks)
-    names = re.sub(r" at 0x\w+", "", repr(parts))
-    digest = hashlib.sha256(repr((seeds, rounds, names)).encode())
-    for leaf in jax.tree.leaves((jobs, learner)):
-        digest.update(plain(leaf).tobytes())
-    return digest.hexdigest()
+    def training(key: PRNGKeyArray, job: Job, learner: Learner) -> tuple[Any, Tally]:
+        return learn((begin(key, job, learner), key), job, learner, 0, rounds, rounds)
+
+    taught = by_shape(jobs) if len(jobs) > 1 else jobs[0]
+    return fingerprint(training, Purpose.TRAINING.key(0), taught, learner, besides=seeds)
 
 
 def _history(seeds: tuple[int, ...], ends: np.ndarray, tallies: list) -> pd.DataFrame:

@@ -15,7 +15,7 @@ from jaxtyping import Array, PyTree
 from difffabric.errors import InputError
 from difffabric.sync.env import job as env
 from difffabric.sync.env import sgd
-from difffabric.sync.env.cluster import Cluster
+from difffabric.sync.env.cluster import Cluster, StepTimes
 from difffabric.sync.env.episode import Purpose
 from difffabric.sync.env.job import Job
 from difffabric.sync.env.ledger import Rule
@@ -74,15 +74,16 @@ class Run:
         self.most_pushes, self.timeout_ms = job.time_cap_ms / job.push_ms, timeout_ms
         rate = float(job.task.learning_rate)
         self.server = Server(rule, count, learning_rate=rate, timeout_ms=timeout_ms)
-        times, self.model, batches = _draw(job, Purpose.JUDGING.key(seed))
-        self.times, self.batches = jax.device_get((times, batches))
+        self.times, self.model, batches = _draw(job, Purpose.JUDGING.key(seed))
+        self.cluster, self.batches = jax.device_put(job.cluster), jax.device_get(batches)
         self.futures: dict[Any, _Step] = {}
         self.log: list[tuple[int, float]] = []
         self.sent, self.lost, self.first_loss = 0, 0, math.nan
         self.score, self.serving_ms = float(_score(self.on_device, self.model)), 0.0
 
-        self._apply(Answer([], 0.0, False))  # these two compile, before the clock starts
-        _measure(self.model, 0, self.params, self.rest)
+        self._apply(Answer([], 0.0, False))  # these three compile, before the clock starts
+        _measure(self.model, 0, self.params, self.rest, 0)
+        self._least_ms(0, 1, 0.0)
         ready = [pool.start(worker, self.params, self.rest) for worker in range(count)]
         pool.process_ids = dict(enumerate(pool.ray.get(ready)))
         self.began = time.monotonic()
@@ -136,7 +137,7 @@ class Run:
         self.first_loss = loss if len(self.log) == 1 else self.first_loss
         if loss < 0:
             raise InputError("the loss fell below the task's least_loss; give a lower one")
-        self.model, measures = _measure(self.model, worker, gradient.values, gradient.rest)
+        self.model, measures = _measure(self.model, worker, *gradient[1:])
         norm, overlap = np.asarray(measures).tolist()
         if not (loss <= env.DIVERGED_LOSS * self.first_loss and math.isfinite(norm + overlap)):
             return "the loss diverged; lower the learning rate"
@@ -182,16 +183,24 @@ class Run:
     def _least_ms(self, worker: int, number: int, now_ms: float) -> float:
         if not self.stretch:
             return 0.0
-        return self.stretch * float(self.times.next_ms(number - 1, now_ms / self.stretch)[worker])
+        steps_ms = _steps_ms(self.cluster, self.times, number - 1, now_ms / self.stretch)
+        return self.stretch * float(np.asarray(steps_ms)[worker])
 
 
 _draw = jax.jit(env.draw)
 
 
 @jax.jit
-def _measure(model: sgd.Sgd, sender: int, values: Array, rest: PyTree) -> tuple[sgd.Sgd, Array]:
+def _steps_ms(cluster: Cluster, times: StepTimes, step: int, now_ms: float) -> Array:
+    return cluster.ahead(times, jax.numpy.full(cluster.workers, step)).next_ms(step, now_ms)
+
+
+@jax.jit
+def _measure(
+    model: sgd.Sgd, sender: int, values: Array, rest: PyTree, first: int
+) -> tuple[sgd.Sgd, Array]:
     gradient = ravel_pytree(model.params)[1](values)
-    model, norm, overlap = sgd.take(model, sender, gradient, rest)
+    model, norm, overlap = sgd.take(model, sender, gradient, rest, first)
     return model, jax.numpy.stack([norm, overlap])
 
 

@@ -19,6 +19,7 @@ from difffabric.sync.serving.ray_run import (
 from difffabric.sync.serving.worker import Worker
 
 MAX_LOCAL_WORKERS = 64  # each is a process with JAX in it
+SHARING_A_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
 def serve(
@@ -57,7 +58,10 @@ class Pool:
         if not 0 <= gpus * job.cluster.workers <= has:
             raise InputError(f"Ray has {has:g} GPUs, so each worker cannot have {gpus:g}")
         options = {"num_cpus": 0, "max_concurrency": 4, "scheduling_strategy": "SPREAD"}
-        self.ray, self._actor = ray, ray.remote(num_gpus=gpus, **options)(Worker)
+        # Ray hides no GPU from a worker that asks for none, and JAX takes most of any that it sees.
+        variables = SHARING_A_GPU if gpus else {"JAX_PLATFORMS": "cpu"}
+        options |= {"num_gpus": gpus, "runtime_env": {"env_vars": variables}}
+        self.ray, self._actor = ray, ray.remote(**options)(Worker)
         self._task, self.runs = ray.put(job.task), 0
         self.actors: dict[int, Any] = {}
         self.process_ids: dict[int, int] = {}

@@ -17,6 +17,7 @@ class Gradient(NamedTuple):
     loss: float
     values: Float[np.ndarray, " parameter"]
     rest: PyTree  # the model's state after the batch, such as its batch statistics
+    first: int  # the batch's first sample
 
 
 class Worker:
@@ -50,4 +51,4 @@ class Worker:
         with self._changed:
             if self._changed.wait_for(lambda: self._latest > number, due - time.monotonic()):
                 return None
-        return Gradient(float(loss), values, rest)
+        return Gradient(float(loss), values, rest, first)
