@@ -3,10 +3,13 @@
 import atexit
 import errno
 import os
+import signal
+import socket
 import sys
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from inspect import getdoc
 from typing import Annotated, Any
 
@@ -32,6 +35,7 @@ from difffabric.cli import (
 from difffabric.cli.output import INTERRUPTED, note
 from difffabric.errors import InputError, InputWarning
 
+_NOTICE_S = 2.0  # for the main thread to take up a Ctrl-C, so that `tune` can keep its best
 _CACHE_FAULTS = {
     "reading": "a program in the compilation cache was damaged, so it is compiled again",
     "writing": "the compilation cache cannot be written (is its disk full?); going on without it",
@@ -102,16 +106,40 @@ def _options(
 
 
 @contextmanager
-def _ending_at_once(is_whole_process: bool) -> Iterator[None]:
-    """After Ctrl-C, Python would wait for any thread that is still compiling."""
+def _ending_at_ctrl_c() -> Iterator[None]:
+    """Python would wait for every thread that is compiling, and for the main one even to notice."""
+    noticed, (signals, wake_up) = threading.Event(), socket.socketpair()
+
+    def interrupt(*_: Any) -> None:
+        noticed.set()
+        raise KeyboardInterrupt
+
+    def watch() -> None:
+        while number := signals.recv(1):
+            if number[0] == signal.SIGINT and not noticed.wait(_NOTICE_S):
+                try:
+                    shared.held.close()  # its lock, and a folder that it left empty
+                finally:
+                    _end_at_once()
+            noticed.clear()
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job has none
+        signal.signal(signal.SIGINT, interrupt)
+        wake_up.setblocking(False)
+        signal.set_wakeup_fd(wake_up.detach())
+        threading.Thread(target=watch, daemon=True).start()
     try:
         yield
     except SystemExit as stop:
-        if is_whole_process and stop.code == INTERRUPTED:
-            note("Interrupted.")
-            atexit._run_exitfuncs()
-            os._exit(INTERRUPTED)
+        if stop.code == INTERRUPTED:
+            _end_at_once()
         raise
+
+
+def _end_at_once() -> None:
+    note("Interrupted.")
+    atexit._run_exitfuncs()
+    os._exit(INTERRUPTED)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -132,7 +160,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
             said.add(str(message))
             note(f"warning: {message}")
 
-    with _ending_at_once(arguments is None), shared.held, warnings.catch_warnings():
+    is_whole_process = arguments is None
+    with (
+        _ending_at_ctrl_c() if is_whole_process else nullcontext(),
+        shared.held,
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("always", InputWarning)
         warnings.filterwarnings("always", backend.CACHE_FAULT.pattern)
         warnings.showwarning = show_warning  # type: ignore[assignment]

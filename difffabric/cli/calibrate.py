@@ -8,6 +8,7 @@ import typer
 
 from difffabric.cli import output, shared
 from difffabric.errors import at, warn
+from difffabric.unmodelled import names_of
 from difffabric.writing import csv_text
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def command(
     ] = False,
 ) -> None:
     """Compare the model with nccl-tests on your cluster, and fit its unknowns."""
-    from difffabric.formats.scenario.writing import with_current
+    from difffabric.formats.scenario.writing import relative_to, with_current
     from difffabric.report import calibration as report
     from difffabric.report.canvas import png
 
@@ -55,8 +56,10 @@ def command(
     if folder:
         tables = _tables(source, topology, fit.scenario)
         tables = with_current(tables, fit.scenario, current) if current else tables
+        if ignored := [*names_of(tables.get("ignore", ())), *output.ignoring.names]:
+            tables |= {"ignore": [*dict.fromkeys(ignored)]}  # or the new file would be refused
         contents: list[str | bytes] = [
-            report.scenario_file(fit, tables),
+            report.scenario_file(fit, relative_to(tables, folder.path)),
             output.json_text(document),
             csv_text(fit.forecasts.round(4)),
             png(report.plot(fit)),

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Protocol
 
 import typer
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 INTERRUPTED = 130
 LINES, COLUMNS = 30, 100  # of a screen
 LOG_EVERY_S = 10.0  # progress, where stderr is no terminal
+
+# What `--ignore` named in the command that is running, and what that or its files left out.
+ignoring = SimpleNamespace(names=[], left_out=[])
 
 
 class Update(Protocol):
@@ -89,12 +93,15 @@ def table_text(rows: "pd.DataFrame | Sequence[Mapping[str, Any]]") -> str:
     return re.sub(r"(?m) +$", "", captured.get())
 
 
-def emit(document: Any) -> None:
+def emit(document: Mapping[str, Any]) -> None:
     print(json_text(document), end="")
 
 
-def json_text(document: Any) -> str:
-    """Strict JSON: a number that is not finite becomes null."""
+def json_text(document: Mapping[str, Any]) -> str:
+    """Strict JSON: a number that is not finite becomes null. It names what was `ignored`."""
+    if ignored := [*dict.fromkeys(ignoring.left_out)]:
+        cautions = [*dict.fromkeys([*document.get("cautions", ()), *ignored])]
+        document = {**document, "cautions": cautions, "ignored": ignored}
     return json.dumps(_plain(document), indent=2, allow_nan=False) + "\n"
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from difffabric import files, writing
+from difffabric.cli import output
 from difffabric.cli.output import emit as emit
 from difffabric.cli.output import fail_unless_finished as fail_unless_finished
 from difffabric.cli.output import json_text as json_text
@@ -67,7 +68,9 @@ held = ExitStack()  # until the command ends
 
 
 def _ignore(names: list[str] | None) -> None:
-    held.enter_context(ignoring(*names or ()))
+    output.ignoring.names = names or []
+    output.ignoring.left_out = held.enter_context(ignoring(*names or ()))
+    held.callback(output.ignoring.left_out.clear)
 
 
 Ignore = Annotated[

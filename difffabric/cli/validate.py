@@ -50,6 +50,7 @@ def command(
     join: cluster.Join = None,
     out: shared.Out = None,
     force: shared.Force = False,
+    ignore: shared.Ignore = None,
     json: shared.Json = False,
 ) -> None:
     """Compare the model with packet-level results and with hardware."""
