@@ -29,7 +29,7 @@ def outcome(model: Model, run: Run, other_due: Time | None, is_whole: Bool[Array
     for each, holds in {  # the last that holds stands
         Outcome.DEADLOCKED: _is_deadlocked(state) & links_settled & is_whole,
         Outcome.STRANDED: _is_stranded(model, run, other_due) & links_settled,
-        Outcome.WATCHDOG: run.stuck_us is not None and (run.stuck_us >= network.watchdog_us).any(),
+        Outcome.WATCHDOG: _caught(network, run).any(),
         Outcome.FINISHED: is_over(state, progress),
         Outcome.INVALID: jnp.isnan(state.rates.rate_mbps).any(),
         Outcome.OVERFLOWED: progress is not None and progress.overflowed,
@@ -52,10 +52,14 @@ def with_pauses_timed(network: Network, run: Run, chunk_us: Scalar) -> Run:
 
 def stuck_ports(network: Network, run: Run) -> Bool[Array, " port"]:
     """Those that are paused with bytes waiting; or those that a watchdog has caught."""
-    if run.stuck_us is None:
-        return _is_held_up(run.state)
-    caught = run.stuck_us >= network.watchdog_us
+    caught = _caught(network, run)
     return jnp.where(caught.any(), caught, _is_held_up(run.state))
+
+
+def _caught(network: Network, run: Run) -> Bool[Array, "*port"]:
+    if run.stuck_us is None or network.watchdog_us is None:
+        return jnp.array(False)
+    return run.stuck_us >= network.watchdog_us
 
 
 def _is_held_up(state: State) -> Bool[Array, " port"]:

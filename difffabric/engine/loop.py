@@ -160,11 +160,12 @@ def _chunk(given: tuple[Model, Graph], run: Run, wakeup: Wakeup | None = None) -
     # Compensated summation: an hour's totals would not notice a chunk in plain float32.
     more = jnp.stack(run.state.totals) + run.lost
     totals = jax.lax.optimization_barrier(run.totals + more)
+    other_due = wakeup.due if wakeup else None
     return run.replace(
         state=run.state.replace(totals=jax.tree.map(jnp.zeros_like, run.state.totals)),
         totals=totals,
         lost=jax.lax.stop_gradient(more - (totals - run.totals)),
-        outcome=endings.outcome(model, run, wakeup and wakeup.due, run.state.steps == last),
+        outcome=endings.outcome(model, run, other_due, run.state.steps == last),
     )
 
 

@@ -32,7 +32,8 @@ def slots_for(
     cost = needed @ [_PORTS_A_CONNECTION, 1]
     nested = fits & (2 * cost[:, None] <= cost)
     present = np.full(len(needed), _PORTS_A_CONNECTION * schedule.connections + network.ports)
-    nests, chosen = np.ones(len(needed), bool), []
+    nests = np.ones(len(needed), bool)
+    chosen: list[Slots] = []
     while True:
         saved = nests * (steps.to_numpy() @ (fits * np.maximum(present[:, None] - cost, 0)))
         if saved[best := saved.argmax()] < _LEAST_SAVED:
@@ -58,9 +59,9 @@ def _steps_by_size(
         begin, end = (np.resize(each, len(owner)) for each in span)
         order = np.lexsort((begin, owner))
         owner, weights = owner[order], np.broadcast_to(weight, owner.shape)[order]
-        end = pd.Series(end[order]).groupby(owner).cummax()
-        begin = np.maximum(begin[order], end.groupby(owner).shift(fill_value=0))
-        rises, falls = (np.bincount(each, weights, len(times_us)) for each in (begin, end))
+        latest = pd.Series(end[order]).groupby(owner).cummax()
+        begin = np.maximum(begin[order], latest.groupby(owner).shift(fill_value=0))
+        rises, falls = (np.bincount(each, weights, len(times_us)) for each in (begin, latest))
         return (rises - falls).cumsum()[:-1]
 
     data, ack = routes.data[message], routes.ack[message]

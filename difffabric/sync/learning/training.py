@@ -16,6 +16,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from difffabric import batch
 from difffabric.batch.fingerprint import fingerprint
+from difffabric.batch.processes import all_have, by_first
 from difffabric.control.setting import Setting
 from difffabric.errors import InputError, at, unknown
 from difffabric.files import PathLike
