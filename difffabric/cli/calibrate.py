@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from difffabric.cli import output, shared
-from difffabric.errors import at, warn
+from difffabric.errors import warn
 from difffabric.unmodelled import names_of
 from difffabric.writing import csv_text
 
@@ -104,22 +104,11 @@ def with_evidence(
 
 def _calibrated(scenario: "Scenario", evidence: Sequence[Path], fitting: bool) -> "Calibration":
     from difffabric.calibration.calibrate import calibrate
-    from difffabric.calibration.forecast import Run
-    from difffabric.formats.scenario.nccl import unset_variables
-    from difffabric.formats.workloads.nccl import hosts_of, read_measurements, with_gpu_of
-    from difffabric.traffic.nccl import Nccl
+    from difffabric.formats.workloads.nccl.evidence import read_evidence
 
-    nccl, runs = scenario.nccl or Nccl(), []
-    for path in evidence:
-        found = read_measurements(path)
-        nccl = with_gpu_of(found, nccl)
-        if unset := unset_variables(found[0].variables, nccl):
-            warn(f"{path} ran with {', '.join(unset)}; add that to the scenario's [nccl] table")
-        with at(path):
-            hosts = {ranks: hosts_of(ranks, scenario.fabric) for ranks in {m.ranks for m in found}}
-        runs += [Run(m.kind, hosts[m.ranks], m.bytes, m.time_us) for m in found]
+    scenario, runs = read_evidence(evidence, scenario)
     with output.progress("Comparing with nccl-tests") as update:
-        fit = calibrate(scenario.replace(nccl=nccl), runs, update, fitting=fitting)
+        fit = calibrate(scenario, runs, update, fitting=fitting)
     for caution in fit.scenario.cautions[len(scenario.cautions) :]:
         warn(caution)
     return fit

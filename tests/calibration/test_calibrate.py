@@ -63,24 +63,35 @@ def test_the_written_scenario_gives_the_same_forecasts_and_takes_other_traffic(t
 
 def test_without_a_fit_nothing_moves_and_a_miss_is_a_caution(tmp_path):
     path, log = files(tmp_path, closed_form(0.6))
-    log.write_text("mpirun -x NCCL_PROTO=Simple -x NCCL_PXN_DISABLE=0\n" + log.read_text())
     outcome = run("calibrate", path, log, "--no-fit")
     assert outcome.code == 0 and "no evidence about DCQCN" in outcome.out
     assert "The model is over 20% from nccl-tests at 11 of 11 sizes" in outcome.err
-    assert 'ran with NCCL_PROTO = "Simple"; add' in outcome.err
 
 
-def test_files_that_the_scenario_names_are_still_found(tmp_path):
-    (tmp_path / "topology.txt").write_text(TOPOLOGY)
-    (tmp_path / "few.csv").write_text("src,dst,bytes\n0,1,1000\n")
+def test_each_log_is_forecast_under_its_own_variables(tmp_path):
+    path, plain = files(tmp_path, PLATEAU)
+    (forced := tmp_path / "forced").write_text("mpirun -x NCCL_PROTO=LL\n" + plain.read_text())
+    forecasts = run("calibrate", path, plain, forced, "--no-fit", "--json").json["forecasts"]
+    largest = [row for row in forecasts if row["bytes"] == SIZES[-1]]
+    assert [row["protocol"] for row in largest] == ["simple", "ll"]
+    assert largest[1]["forecast_us"] > 1.9 * largest[0]["forecast_us"]  # LL doubles the bytes
+
+
+@pytest.mark.parametrize("source", ["pair.toml", "topology.txt"])
+def test_the_written_scenario_moves_with_the_files_that_it_names(tmp_path, source):
+    (here := tmp_path / "here").mkdir()
+    (here / "topology.txt").write_text(TOPOLOGY)
+    (here / "few.csv").write_text("src,dst,bytes\n0,1,1000\n")
+    (here / "mine.toml").write_text("[setting]\nai_mbps = 77\n")
     named = '[fabric]\ntopology = "topology.txt"\n[[traffic]]\nmessages = "few.csv"\n'
-    path, log = files(tmp_path, PLATEAU, named)
-    for source, traffic in ((path, None), (tmp_path / "topology.txt", tmp_path / "few.csv")):
-        assert (
-            run("calibrate", source, log, "--no-fit", "--out", tmp_path / "a", "--force").code == 0
-        )
-        scenario = difffabric.load(tmp_path / "a/scenario.toml", traffic=traffic)
-        assert (len(scenario.fabric.hosts), scenario.traffic.bytes.sum()) == (3, 1000)
+    _, log = files(here, PLATEAU, named)
+    options = ("--no-fit", "--current", here / "mine.toml", "--out", here / "fit")
+    assert run("calibrate", here / source, log, *options).code == 0
+    there = here.rename(tmp_path / "there")
+    traffic = None if source == "pair.toml" else there / "few.csv"
+    scenario = difffabric.load(there / "fit/scenario.toml", traffic=traffic)
+    assert (len(scenario.fabric.hosts), scenario.traffic.bytes.sum()) == (3, 1000)
+    assert scenario.setting.to_dict()["ai_mbps"] == 77
 
 
 def test_evidence_for_tuning_reaches_the_traffic(tmp_path):

@@ -234,8 +234,8 @@ class Config:
 
 def _may_bear(key: str, values: list[str]) -> bool:
     """ns-3 skips words that it does not know, so a config may hold prose. A fork's key is none."""
-    is_key = re.fullmatch(r"[A-Z]\w*", key) and values
-    is_key = is_key and ("_" in key or (len(values) == 1 and re.fullmatch(r"[\d.]+", values[0])))
+    has_values = values if "_" in key else re.fullmatch(r"[\d.]+", " ".join(values))
+    is_key = re.fullmatch(r"[A-Z]\w*", key) and has_values
     is_off = re.match("ENABLE_|USE_", key) and values == ["0"] and not meant(key, READ)
     return bool(is_key and not is_off and not HARMLESS.fullmatch(key))
 

@@ -1,7 +1,7 @@
 """Logs of nccl-tests as the runs that `calibrate` compares the model with."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 
 from difffabric.calibration.forecast import Run
 from difffabric.errors import at
@@ -15,7 +15,7 @@ from difffabric.traffic.nccl import Nccl
 def read_evidence(paths: Sequence[PathLike], scenario: Scenario) -> tuple[Scenario, list[Run]]:
     """The scenario with the logs' GPU, and each run under the variables that its log shows."""
     nccl, runs = scenario.nccl or Nccl(), []
-    place = cache(lambda *test: placed(*test, scenario.fabric))
+    place = cache(partial(placed, fabric=scenario.fabric))
     for path in paths:
         found = read_measurements(path)
         nccl = with_gpu_of(found, nccl)

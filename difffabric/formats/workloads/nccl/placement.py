@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -74,7 +74,7 @@ def read_nccl_traffic(path: PathLike, fabric: Fabric, nccl: Nccl | None = None) 
     """
     measurements = read_measurements(path)
     given = with_gpu_of(measurements, nccl or Nccl())
-    own, place = dict(given.variables), cache(lambda *test: placed(*test, fabric))
+    own, place = dict(given.variables), cache(partial(placed, fabric=fabric))
 
     def played(each: Measurement) -> Traffic:
         is_plain = nccl is None and each.kind in COLLECTIVES

@@ -86,7 +86,8 @@ def read_tests(path: PathLike) -> list[Test]:
 
 def _add_variables(tests: list[Test], text: str) -> None:
     """A line is of the test that is under way or next. What a shell sets holds for later ones."""
-    lines, exported, first = text.split("\n"), {}, 0
+    lines, first = text.split("\n"), 0
+    exported: dict[str, str] = {}
     for test in tests:
         last, own = max([test.line, test.last_row_line, *test.broken_lines]), {}
         for content in (each for each in lines[first:last] if "NCCL" in each):
