@@ -294,7 +294,7 @@ def test_what_waits_for_the_next_boot_does_not_come_in_with_the_change(tmp_path)
 
 def test_a_dump_that_fits_no_nic_of_the_plan_is_a_warning(tmp_path):
     scenario = running(EIGHT, tmp_path, "Device: /dev/mst/mt4125_pciconf0\nRPG_AI_RATE_P1 5 7 7")
-    with pytest.warns(InputWarning, match="dump.txt shows none of them"):
+    with pytest.warns(InputWarning, match="nics.txt shows none of them"):
         plan = export(scenario, scenario.setting.replace(ai_mbps=40), "mlxconfig")
     assert not plan.way_back and plan.text.count("RPG_") == plan.text.count("RPG_AI_RATE") == 8
 
