@@ -1,6 +1,6 @@
 """The options that commands share, and the input that they name."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -105,14 +105,6 @@ def folder(
 
     by_first(hold)
     return claimed
-
-
-def claim(out: Path | None, paths: Iterable[Path], force: bool) -> None:
-    """Before any work is spent: the folder is this command's, and the files may be written."""
-    if out:
-        writing.claim(paths := list(paths), force=True)
-        held.enter_context(writing.locked(out))
-        writing.claim(paths, force)
 
 
 def load_input(

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from difffabric.cli import output, shared
-from difffabric.writing import csv_text, write_files
+from difffabric.writing import csv_text
 
 if TYPE_CHECKING:
     from difffabric.scenario import Scenario
 
 VERSION = 1
+_FILES = ("summary.json", "messages.csv")
 
 
 def command(
@@ -44,18 +45,19 @@ def command(
     from difffabric.formats.ns3 import run as ns3_run
     from difffabric.simulation import simulate
 
-    names = ("summary.json", "messages.csv", *ns3_run.FILES, *ns3_run.OUTPUTS)
-    shared.claim(out, [out / name for name in names] if out else [], force)
     limit_s = units.time_us(time_limit, "s") / 1e6
     scenario, notes = _as_in_ns3(shared.load_input(source, topology, traffic, as_dcqcn, setting))
     ns3_run.check(scenario, ns3)
+    ns3_files = (*ns3_run.FILES, *ns3_run.OUTPUTS)
+    folder = shared.folder(out, (*_FILES, *ns3_files), force)
     with output.progress("Forecasting") as update, tempfile.TemporaryDirectory() as scratch:
         ours = simulate(scenario, seed=seed)
         update(0.5, "Running ns-3")
-        folder, expected_us = out or Path(scratch), float(ours.elapsed_us)
+        work, expected_us = Path(scratch), float(ours.elapsed_us)
         theirs = ns3_run.run_ns3(
-            scenario, scenario.setting, ns3, folder, expected_us, seed=seed, limit_s=limit_s
+            scenario, scenario.setting, ns3, work, expected_us, seed=seed, limit_s=limit_s
         )
+        kept = {n: (work / n).read_bytes() for n in ns3_files if folder and (work / n).exists()}
 
     messages = ours.messages().assign(ns3_finish_us=theirs.finish_us)
     wired = messages[messages["src"] != messages["dst"]]
@@ -72,9 +74,9 @@ def command(
         "message_error_p90": errors.quantile(0.9),
         "notes": notes,
     }
-    if out:
+    if folder:
         texts = output.json_text(summary), csv_text(messages.round(3))
-        write_files({out / name: text for name, text in zip(names, texts, strict=False)}, force)
+        folder.write({**kept, **dict(zip(_FILES, texts, strict=True))})
     if json:
         output.emit(summary | {"finish_us": ours.finish_us, "ns3_finish_us": theirs.finish_us})
     else:

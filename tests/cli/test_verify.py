@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+import small
 from cli_support import run
 from tuning_support import incast
 
@@ -63,6 +64,26 @@ def test_a_run_is_stopped_at_the_time_limit(tmp_path):
 def test_a_crash_is_reported_with_its_last_words(tmp_path):
     with pytest.raises(InputError, match=r"status 1 .*no libns3"):
         packet_run(stand_in(tmp_path, "raise SystemExit('no libns3')"), tmp_path)
+
+
+def test_out_gets_a_whole_result_or_stays_as_it_was_and_never_loses_an_input(tmp_path):
+    (source := tmp_path / "incast.toml").write_text(small.INCAST_TOML)
+    out = tmp_path / "out"
+
+    def verify(binary, source=source, *more):
+        done = run("verify", source, "--ns3", binary, "--out", out, "--force", *more)
+        return done, {each.name: each.read_bytes() for each in out.iterdir()}
+
+    _, first = verify(answering(tmp_path, {"fct.txt": "", "pfc.txt": "", "mix.tr": "first"}))
+    assert {"summary.json", "config.txt", "mix.tr"} < first.keys()
+    assert not any(os.fsencode(tmp_path) in data for data in first.values())
+    done, held = verify(stand_in(tmp_path, "raise SystemExit(3)"), source, "--setting", "simai")
+    assert (done.code, held) == (2, first)
+
+    binary = answering(tmp_path, {"fct.txt": "", "pfc.txt": ""})
+    done, held = verify(binary, out / "config.txt")
+    assert ("is an input" in done.err, held) == (True, first)
+    assert verify(binary)[1].keys() == first.keys() - {"mix.tr"}
 
 
 @pytest.mark.parametrize(
