@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
+from difffabric.batch.spreading import on_cpu
 from difffabric.sync.env import job as env
 from difffabric.sync.env.episode import as_pytree
 from difffabric.sync.env.job import Job, State
@@ -58,7 +59,7 @@ class Learner(eqx.Module):
 
 def side_by_side(function: Callable, *members: PyTree) -> PyTree:
     """`vmap` on an accelerator. A CPU is faster with one member after another."""
-    if jax.default_backend() == "cpu":
+    if on_cpu():
         return jax.lax.map(lambda each: function(*each), members)
     return jax.vmap(function)(*members)
 
