@@ -153,6 +153,11 @@ def write_csv(path: PathLike, table: "pd.DataFrame", force: bool = False) -> Non
     write_text(path, csv_text(table), force)
 
 
+def label(path: PathLike) -> str:
+    """An input's name in a result, which holds no absolute path."""
+    return os.path.relpath(path) if Path(path).is_absolute() else str(path)
+
+
 def csv_text(table: "pd.DataFrame") -> str:
     """CSV in which a spreadsheet takes no text for a formula."""
 

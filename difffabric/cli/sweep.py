@@ -1,12 +1,15 @@
 """`difffabric sweep`: grids and random samples over settings, seeds and the fabric's numbers."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from difffabric import files
 from difffabric.cli import cluster, output, shared
 from difffabric.errors import InputError
+from difffabric.writing import claim, label
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -57,6 +60,7 @@ def command(
 ) -> None:
     """Run many settings, seeds or fabrics. With --out, a killed sweep resumes when run again."""
     first = cluster.join(join)
+    from difffabric.batch.processes import by_first
     from difffabric.cli.sweep_options import parse_grid, parse_ranges
     from difffabric.sweeps.running import sweep
 
@@ -66,10 +70,13 @@ def command(
     on_grid = parse_grid(grid or ())
     acting = scenario.setting.acting_knobs(scenario.nic)
     ranges = parse_ranges(sample or (), (knob for knob in acting if knob not in on_grid))
+    settings = _settings(setting, scenario) if setting else None
+    if out:
+        by_first(partial(claim, [out], force, files.read_so_far))
     with output.progress("Sweeping") as update:
         table = sweep(
             scenario,
-            _settings(setting, scenario) if setting else None,
+            settings,
             seeds=range(seed, seed + seeds),
             grid=on_grid,
             sample=ranges,
@@ -117,7 +124,7 @@ def _settings(sources: list[str], scenario: "Scenario") -> dict[str, "Setting | 
                 raise InputError(f"{source}: an earlier --setting is named {twice[0]!r} too")
             settings |= rows
         else:
-            settings[source] = read_setting(source, scenario)
+            settings[label(source)] = read_setting(source, scenario)
     return settings
 
 

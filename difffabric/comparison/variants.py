@@ -25,6 +25,7 @@ from difffabric.formats.scenario.tables import Section
 from difffabric.formats.scenario.values import spelling
 from difffabric.scenario import Scenario
 from difffabric.sweeps.axes import FABRIC_NUMBERS, with_numbers
+from difffabric.writing import label
 
 MAX_VARIANTS = 64
 Input = Scenario | PathLike
@@ -83,7 +84,7 @@ def _named(inputs: Inputs) -> dict[str, Input]:
     if isinstance(inputs, Mapping):
         return {str(name): each for name, each in inputs.items()}
     listed = [inputs] if isinstance(inputs, Scenario | str | os.PathLike) else list(inputs)
-    names = [each.name if isinstance(each, Scenario) else str(each) for each in listed]
+    names = [each.name if isinstance(each, Scenario) else label(each) for each in listed]
     stems = [Path(name).stem if name.endswith(".toml") else name for name in names]
     return dict(zip(numbered(stems if len({*stems}) == len(stems) else names), listed, strict=True))
 
