@@ -1,6 +1,7 @@
 import ipaddress
 import os
 import signal
+from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ from sync_support import JOB, WORKERS, job_file
 
 from difffabric import InputError, load_job, sync
 from difffabric.sync import Policy, Protocol, Server
-from difffabric.sync.serving.ray_server import pool
+from difffabric.sync.serving.ray_server import Pool, pool
 from difffabric.writing import write_csv
 
 PLAIN = {"loss": 1.0, "norm": 1.0, "overlap": 0.0}
@@ -108,3 +109,14 @@ def test_on_ray_a_job_listens_on_loopback_alone_and_ends_though_a_worker_is_kill
     log_ms = load_job(job_file(tmp_path, measured)).cluster.measured_ms
     assert np.isfinite(log_ms).sum(axis=1).tolist() == [len(served.steps) - 2, 2]
     assert np.nanmin(log_ms[1]) > 0.8 * 4 * 20  # the injected straggler
+
+
+@pytest.mark.parametrize(
+    ("gpus", "variables"),
+    [(0, {"JAX_PLATFORMS": "cpu"}), (0.25, {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})],
+)
+def test_no_worker_takes_most_of_a_gpu_that_it_shares(job, gpus, variables):
+    ray = Mock(**{"cluster_resources.return_value": {"GPU": 8}})
+    Pool(ray, job, gpus)
+    options = ray.remote.call_args.kwargs
+    assert (options["num_gpus"], options["runtime_env"]) == (gpus, {"env_vars": variables})
