@@ -190,3 +190,9 @@ def test_every_mark_reaches_the_receiver_whatever_path_it_was_on(routing, spine)
     assert [rise["np_cnp_sent", "host2"], rise["rp_cnp_handled", "host0"]] == pytest.approx(
         [100] * 2
     )
+
+
+def test_a_log_of_a_million_lines_is_refused_before_they_are_parsed(tmp_path):
+    (path := tmp_path / "log.txt").write_text(PFC.format(1) + "x\n" * 1_000_000)
+    with pytest.raises(InputError, match="over 1,000,000 lines"):
+        read_counters(path)

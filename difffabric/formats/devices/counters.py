@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from difffabric.errors import InputError, at
 from difffabric.files import PathLike, read_text
@@ -11,6 +11,8 @@ from difffabric.units import number
 
 Reading = dict[tuple[str, str], float]  # by counter and port; NICs with no name are #1 onwards
 Cell = tuple[int, str, str, str]  # a line, a counter, its port and its value
+
+MAX_LINES = 1_000_000
 
 _NIC = re.compile(
     r"(?i)(?<!\w)(np_ecn_marked_roce_packets|np_cnp_sent|rp_cnp_handled"
@@ -27,11 +29,10 @@ _ROW = re.compile(
 
 def read_counters(path: PathLike, priority: int = 3) -> Reading:
     """Of one device. Prompts, and what other commands print, are passed over."""
-    lines = [each for each in enumerate(read_text(path).split("\n"), start=1) if each[1].strip()]
+    lines = _lines(path)
     reading: Reading = {}
-    for line, counter, port, text in (
-        *_of_nics(lines, priority),
-        *_of_sonic(path, lines, priority),
+    for line, counter, port, text in chain(
+        _of_nics(lines, priority), _of_sonic(path, lines, priority)
     ):
         with at(path, line):
             if text.upper() == "N/A":
@@ -48,6 +49,14 @@ def read_counters(path: PathLike, priority: int = 3) -> Reading:
                 "hw_counters or `ethtool -S`, or `show pfc counters` or `show queue wredcounters`"
             )
     return reading
+
+
+def _lines(path: PathLike) -> list[tuple[int, str]]:
+    text = read_text(path)
+    with at(path):
+        if text.count("\n") > MAX_LINES:
+            raise InputError(f"over {MAX_LINES:,} lines, the limit; give one reading of one device")
+    return [each for each in enumerate(text.split("\n"), start=1) if each[1].strip()]
 
 
 def _of_nics(lines: list[tuple[int, str]], priority: int) -> Iterator[Cell]:
@@ -72,7 +81,7 @@ def _of_nics(lines: list[tuple[int, str]], priority: int) -> Iterator[Cell]:
 def _of_sonic(path: PathLike, lines: list[tuple[int, str]], priority: int) -> Iterator[Cell]:
     """A table lasts until the next command, or the heading of another."""
     header: list[str] = []
-    for (line, text), (_, below) in pairwise([*lines, (0, "")]):
+    for (line, text), (_, below) in pairwise(chain(lines, [(0, "")])):
         words = re.sub(r"(?i)port\s+([rt]x)\b", r"Port_\1", text).split()
         if words[0].lower() in ("port_rx", "port_tx", "port"):
             header = [word.lower() for word in words]
