@@ -13,7 +13,13 @@ from difffabric.control.laws import EVERY_KNOB, LAW_KNOBS, LAW_OF_PRESET, law_na
 from difffabric.control.setting import Setting
 from difffabric.errors import InputError, at, unknown
 from difffabric.files import PathLike, read_text, read_toml
-from difffabric.formats.devices.connectx.dump import BY_PARAMETER, Dump, is_dump, read_dump
+from difffabric.formats.devices.connectx.dump import (
+    BY_PARAMETER,
+    Dump,
+    is_dump,
+    read_dump,
+    shows_knobs,
+)
 from difffabric.formats.devices.connectx.placing import superseded
 from difffabric.formats.devices.connectx.reading import with_behaviours, with_nics
 from difffabric.formats.devices.switches import Switch, system_of
@@ -107,6 +113,8 @@ def read_source(source: PathLike, scenario: Scenario) -> dict[str, Any] | Dump |
         return ns3_config.Config(path).knobs(scenario.fabric)
     if system := system_of(text):
         with at(path):
+            if shows_knobs(text):
+                raise InputError("this has a switch's and a NIC's values; give each its own file")
             return system.read(path)
     if is_dump(text):
         return read_dump(path, scenario.fabric)

@@ -274,6 +274,24 @@ def test_a_dump_of_the_next_boot_alone_is_a_caution(tmp_path):
     assert "only Next Boot" in said
 
 
+def test_a_value_that_is_set_by_its_name_is_read(tmp_path):
+    with pytest.raises(InputError, match="selects QCN"):
+        running(cabled(tmp_path), tmp_path, "mlxconfig -d mlx5_0 set ROCE_CC_ALGORITHM_P1=QCN")
+
+
+def test_mstconfigs_command_names_the_nic_of_the_rows_below_it(tmp_path):
+    text = "mstconfig -d mlx5_{} q | grep RPG\n    RPG_TIME_RESET_P1  {}\n"
+    scenario = cabled(tmp_path, ("mlx5_0", "mlx5_1"), ("gpu1",))
+    scenario = running(scenario, tmp_path, text.format(0, 300) + text.format(1, 55))
+    assert scenario.setting.own_values("increase_timer_us") == {"gpu1/mlx5_1": 55}
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_dump_saved_on_windows_is_read(tmp_path, encoding):
+    (tmp_path / "nics.txt").write_text(f"Salle réseau\n{timer(55)}", encoding, newline="\r\n")
+    assert adopt(cabled(tmp_path), tmp_path / "nics.txt").setting.increase_timer_us == 55
+
+
 def test_mlxconfigs_json_is_read(tmp_path):
     rows = {
         "RPG_AI_RATE_P1": {"current_value": 40, "default_value": 5, "next_value": 7},

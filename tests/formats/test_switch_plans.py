@@ -254,6 +254,20 @@ def test_switches_with_no_dump_are_in_the_plan_too(tmp_path):
     assert line in plan.files["eos-spine0.cfg"]
 
 
+@pytest.mark.parametrize("system", SWITCHES)
+def test_a_switch_with_no_dump_never_gets_another_switchs_thresholds(tmp_path, system):
+    text, spelling, _ = SWITCHES[system]
+    with pytest.warns(InputWarning, match="leaf1, spine0 will not be changed.*kmax_kb, pmax"):
+        plan = plan_for(running(tmp_path, text, cabled(spelling)), system, {"kmin_kb": 100})
+    (others,) = (text for name, text in plan.files.items() if "leaf0" not in name)
+    assert not commands(others, others[0]) and of("leaf0", plan.way_back)
+
+
+def test_the_way_back_on_junos_deletes_no_more_than_the_plan_set(tmp_path):
+    own = "set class-of-service interfaces et-0/0/3 apply-groups uplinks"
+    assert own in changed(tmp_path, "junos", JUNOS + own, cabled("et-0/0/{}"))
+
+
 @pytest.mark.parametrize("groups", [["100G", "400G"], ["tier 1", "tier 2"]])
 def test_a_profile_for_each_speed_or_tier_reads_back(tmp_path, groups):
     scenario = cabled("")

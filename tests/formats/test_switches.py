@@ -75,6 +75,49 @@ def test_each_dump_sets_its_own_switch_in_any_order(tmp_path_factory, system, na
         assert [set(at_switch(scenario, name)) for name in names] == [{kb} for kb in sizes]
 
 
+@pytest.mark.parametrize("system", SWITCHES)
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_configuration_saved_on_windows_is_read(tmp_path, system, encoding):
+    text = f"Salle réseau\n{SWITCHES[system][0]}"
+    (tmp_path / "switch.txt").write_text(text, encoding, newline="\r\n")
+    assert thresholds(adopt(STAR, tmp_path / "switch.txt")) == AS_GIVEN
+
+
+@pytest.mark.parametrize("system", SWITCHES)
+def test_a_pagers_prompts_change_nothing(tmp_path, system):
+    lines = SWITCHES[system][0].replace('}, "', '},\n"').split("\n")
+    pages = ["\n".join(lines[at : at + 4]) for at in range(0, len(lines), 4)]
+    rubbed_out = " --More-- " + "\b" * 10 + " " * 10 + "\b" * 10
+    for pager in ("\x1b[7m--More--\x1b[m\r\x1b[K", "---(more 45%)---\r", rubbed_out):
+        assert thresholds(running(tmp_path, f"\n{pager}".join(pages))) == AS_GIVEN
+    with pytest.raises(InputError, match=r"line 5.*paging off"):
+        running(tmp_path, "\n --More--     ".join(pages))
+
+
+@pytest.mark.parametrize("system", SWITCHES)
+def test_two_devices_in_one_file_are_not_merged(tmp_path, system):
+    first, second = with_kmin(system, 100), with_kmin(system, 700, "leaf1")
+    session = f"a# show run\n{first}\nb# show run\n{second}"
+    unnamed = re.sub("(?m)^[ a-z]*host-?name .*", "", session)
+    for text in (f"{first}\n{second}", unnamed, f"{first}\nRPG_AI_RATE_P1 5 50 50"):
+        with pytest.raises(InputError, match=r"its own file|in each file"):
+            running(tmp_path, text)
+
+
+def test_nvues_commands_are_run_in_turn(tmp_path):
+    third = "qos congestion-control default-global traffic-class 3"
+    unset = f"{CUMULUS}nv unset {third}\n"
+    assert thresholds(running(tmp_path, unset)) == [150, 1500, 1]
+    again = f"{unset}sudo nv set {third} min-threshold 70000 probability 5\n"
+    assert thresholds(running(tmp_path, again)) == [70, 1500, 0.05]
+    assert thresholds(running(tmp_path, f"{CUMULUS}# nv unset {third}")) == AS_GIVEN
+
+
+def test_thresholds_in_the_wrong_order_are_refused_with_their_file(tmp_path):
+    with pytest.raises(InputError, match=r"dump.txt.*`ALL`.*2000 KB, is above the maximum"):
+        running(tmp_path, with_kmin("sonic", 2000))
+
+
 def test_a_dump_is_placed_by_its_host_name_or_its_file_or_folder(tmp_path):
     (tmp_path / "spine0").mkdir()
     texts = {
@@ -204,6 +247,11 @@ LACKS = [
     ("lossy", NXOS + "priority-flow-control override-interface mode off"),
     ("weight", EOS.replace("weight 0", "weight 6")),
     ("weight", NXOS.replace("weight 0", "weight 6")),
+    ("weight", EOS.replace(" weight 0", "\n      random-detect ecn weight 6")),
+    ("delay", EOS.replace(" weight 0", "\n      random-detect ecn delay threshold 9 microseconds")),
+    ("delay", EOS + "   random-detect ecn delay threshold 3 milliseconds"),
+    ("lossy", CUMULUS + "nv unset qos roce"),
+    ("lossy", CUMULUS.replace("nv set qos roce", "# nv set qos roce")),
     ("queue-4", TWO_QUEUES),
     ("shape", EOS.replace("bandwidth percent 90", "shape rate 40 percent")),
     ("shape", NXOS.replace("bandwidth remaining percent 90", "shape min 1 gbps max 9 gbps")),

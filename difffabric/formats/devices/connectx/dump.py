@@ -42,7 +42,9 @@ _ROWS = {name: name for name in (*BY_PARAMETER, *_OF_THE_CARD, *_OF_A_PORT)}
 _ROWS |= {word: name for name, word in DEBUGFS.items()}
 
 _NAME = rf"(?<!\w)(?P<name>{'|'.join(_ROWS)})(?:_p(?P<port>\d))?(?!\w)"
-_VALUE = r"(?:\w++\(\d+\)|true|false|[+-]?\d[\w.]*(?:,\d{3}(?![\d,]))?)"
+# `mlxconfig set` takes a value's name alone, where a query prints `QCN(1)`.
+_WORDS = {"false": 0, "true": 1, "ecn": 0, "qcn": 1, "dest_ip": 1, "ib": 1, "eth": 2}
+_VALUE = rf"(?:\w++\(\d+\)|(?:{'|'.join(_WORDS)})(?![\w/])|[+-]?\d[\w.]*(?:,\d{{3}}(?![\d,]))?)"
 _ROW = re.compile(
     rf"""{_NAME}(?:["']?[ \t]*+(?:<==)?[ \t:=;,|"]*+|(?:[ \t]*+<==|:)?[ \t]*+\n\s*+)"""
     rf"""(?P<values>{_VALUE}(?:[ \t;,|"]++{_VALUE})*)""",
@@ -51,7 +53,7 @@ _ROW = re.compile(
 _ECHO = re.compile(r"^[ \t]*+echo[ \t]+(\S+)[ \t]*>[ \t]*+(.*[^'\"\s])", re.M)
 _DEVICE = re.compile(
     r"(?im)^(?:[\w.-]++: )?[^\w\n]{0,9}(?:device #\d+|(?:pci )?device:[ \t;,]++([^\s;,\"]+))"
-    r"|mlxconfig\b.{0,20}? (?:-d|--dev) ['\"]?([\w/.:-]+)|/class/net/([^/\n]+)/"
+    r"|m(?:lx|st)config\b.{0,20}? (?:-d|--dev) ['\"]?([\w/.:-]+)|/class/net/([^/\n]+)/"
     r"|(?<![^/\s])([^/\s]++)/(?:ecn/roce_|cc_params)"
 )
 _PROMPT = re.compile(r"\w@([\w.-]+)")
@@ -111,6 +113,11 @@ def limits(parameter: str) -> tuple[float, float]:
 
 def is_dump(text: str) -> bool:
     return re.search(_NAME, text, re.I) is not None
+
+
+def shows_knobs(text: str) -> bool:
+    """A surer sign than `is_dump`: a switch may well have a class named `CNP_DSCP`."""
+    return any(_ROWS[row["name"].lower()] in BY_PARAMETER for row in _ROW.finditer(text))
 
 
 def read_dump(path: PathLike, fabric: Fabric) -> Dump:
@@ -240,7 +247,7 @@ def _json_rows(path: PathLike) -> Iterator[_Row]:
 
 def _held(name: str, text: str) -> int:
     text = re.sub(r"^\w+\((\d+)\)", r"\1", text).lower()
-    text = {"true": "1", "false": "0"}.get(text, text)
+    text = str(_WORDS.get(text, text))
     held = int(text, 16) if re.fullmatch("0x[0-9a-f]+", text) else int(number(text, whole=True))
     low, high = limits(name) if name in BY_PARAMETER else (0, float("inf"))
     if not (low <= held <= high or (name, held) == ("rpg_byte_reset", 0)):

@@ -13,7 +13,7 @@ from difffabric import units
 from difffabric.errors import InputError
 from difffabric.fabric.pfc import Pfc
 from difffabric.fabric.topology import Fabric
-from difffabric.files import PathLike, read_text
+from difffabric.files import PathLike
 from difffabric.formats.devices.plan import comment, quoted, shell_script
 from difffabric.formats.devices.switches.switch import (
     MAX_PORTS,
@@ -30,7 +30,9 @@ from difffabric.formats.devices.switches.switch import (
     Switch,
     Wanted,
     by_holder,
+    check_one_switch,
     check_size,
+    configuration_text,
     expanded,
     is_ours,
     new_name,
@@ -48,7 +50,10 @@ _FIELDS = ("min-threshold", "max-threshold", "probability")
 _DEFAULTS = dict(zip(_FIELDS, ("150000", "1500000", "100"), strict=True))
 _MULTI_TC = dict(zip(_FIELDS, ("166912", "239616", "5"), strict=True))
 _SWITCHES_ON = ("roce", "pfc-watchdog", "adaptive-routing")  # these need no value
-_SET = re.compile(r"(?im)^(?:\S*[$#] ?)?[ \t]*+(\"?)nv[ \t]+set[ \t]+(.*)")
+_HOSTNAME = ("system", "hostname")
+_COMMAND = re.compile(  # after a prompt, but not in a comment
+    r"(?im)^(?:[^\s#]\S*[$#]|\$)?[ \t]*+(\"?)(?:sudo[ \t]+)?nv[ \t]+(set|unset)[ \t]+(.*)"
+)
 _OTHER_VIEWS = re.compile(r"(?m)^- set:|^ECN Configurations|^congestion-control")
 
 
@@ -65,15 +70,12 @@ class Cumulus(Switch):
 
     @staticmethod
     def recognizes(text: str) -> bool:
-        return bool(_SET.search(text) or _OTHER_VIEWS.search(text))
+        return bool(_COMMAND.search(text) or _OTHER_VIEWS.search(text))
 
     @classmethod
     def read(cls, path: PathLike) -> Self:
-        text, statements, count = read_text(path), Statements(), 0
-        check_size(text.count("\n"))
-        for quote, command in _SET.findall(text):
-            statements |= (said := _statements(_words(command.rstrip('" ') if quote else command)))
-            check_size(count := count + len(said))
+        text = configuration_text(path)
+        statements = _configured(text)
         if not statements:
             raise InputError("of Cumulus, give the output of `nv config show -o commands`")
         if model := re.search(r"(?im)^[ \t#]*+(?:model|product-name)\b.*SN([345])\d{3}", text):
@@ -82,7 +84,7 @@ class Cumulus(Switch):
 
     @property
     def hostname(self) -> str:
-        return self.statements.get(("system", "hostname"), "")
+        return self.statements.get(_HOSTNAME, "")
 
     def _state(self, *path: str) -> bool | None:
         """Whether a feature is on, in any release's words; None if it is not mentioned."""
@@ -267,6 +269,27 @@ class Cumulus(Switch):
         return {".sh": shell_script(*map(comment, notes), *lines, "nv config apply")}
 
 
+def _configured(text: str) -> Statements:
+    """What the commands leave set, when they are run in turn."""
+    said: list[tuple[Key, str]] = []
+    unset_at: dict[Key, int] = {}
+    count = 0
+    for quote, verb, command in _COMMAND.findall(text):
+        words = _words(command.rstrip('" ') if quote else command)
+        if verb.lower() == "set":
+            said += (each := _statements(words)).items()
+        else:
+            unset_at |= dict.fromkeys(each := dict.fromkeys(_keys(words), ""), len(said))
+        check_size(count := count + len(each))
+    check_one_switch(value for key, value in said if key == _HOSTNAME)
+    depths = {*map(len, unset_at)}
+    return {
+        key: value
+        for at, (key, value) in enumerate(said)
+        if all(unset_at.get(key[:depth], 0) <= at for depth in depths)
+    }
+
+
 def _words(command: str) -> list[str]:
     words = command.split()
     if "'" in command or '"' in command:
@@ -279,14 +302,20 @@ def _statements(words: list[str]) -> Statements:
     """NVUE writes several in one: `traffic-class 0,3` and `interface swp1-4,9`."""
     if len(words) < 2 or "description" in words[:3]:
         return {}
+    if tuple(words[:2]) == _PROFILES and words[7:]:  # several of a class's values on one line
+        pairs = zip(words[5::2], words[6::2], strict=False)
+        return {k: v for pair in pairs for k, v in _statements([*words[:5], *pair]).items()}
     is_member = words[-2] in ("switch-priority", "member", "interface")
     is_feature = words[-1] in _SWITCHES_ON and words[-2] in ("qos", "router")
     path, value = (words, "") if is_member or is_feature else (words[:-1], words[-1])
+    return {(*k, "") if len(k) == 2 and k[0] == "interface" else k: value for k in _keys(path)}
+
+
+def _keys(path: list[str]) -> list[Key]:
     choices = [_items(before, word) for before, word in zip(["", *path], path, strict=False)]
     if prod(map(len, choices)) > MAX_PORTS:
-        raise InputError(f"`{' '.join(words):.60}` stands for over {MAX_PORTS:,} statements")
-    keys = product(*choices)
-    return {(*k, "") if len(k) == 2 and k[0] == "interface" else k: value for k in keys}
+        raise InputError(f"`{' '.join(path):.60}` stands for over {MAX_PORTS:,} statements")
+    return list(product(*choices)) if path else []
 
 
 def _items(before: str, word: str) -> list[str]:

@@ -11,6 +11,7 @@ from difffabric.fabric.topology import Fabric
 from difffabric.formats.devices.plan import UNCONFIRMED, comment
 from difffabric.formats.devices.switches.indented import Indented, with_modes
 from difffabric.formats.devices.switches.switch import (
+    GIVE_THRESHOLDS,
     Balancing,
     DropsError,
     Key,
@@ -116,7 +117,7 @@ class Eos(Indented):
         return (*filter(self.marks, places), *present, *free)[0]
 
     def marking_lines(self, place: Key) -> list[str]:
-        return self.matches(place, rf"({_ECN} (?!count).*)")
+        return self.matches(place, rf"({_ECN} (?!count|delay).*)")
 
     def profiles(self) -> dict[str, Key]:
         places = [key[:-1] for key in self.statements if key[-1] == _ECN and len(key) == 3]
@@ -139,7 +140,11 @@ class Eos(Indented):
         places = [queue.place, *self._places(queue.port, queue.number)]
         if not self.marks(queue.place) and (line := self.first(places, "(random-detect drop .*)")):
             yield DropsError("drop", line)
-        if line := self.first([*places, *self._modes(queue.port)], "(shape rate .*)"):
+        modes = [*places, *self._modes(queue.port)]
+        if line := self.first(modes, f"({_ECN} delay .*)"):
+            cause = f"`{line}` marks by each packet's delay, and that is not modelled"
+            yield LackError("delay", cause, f"{GIVE_THRESHOLDS}, in place of this file")
+        if line := self.first(modes, "(shape rate .*)"):
             yield shaped("shape", line)
         if whole := re.search(rf"qos {_ECN} global-buffer .*", self._global):
             cause = f"`{whole[0]}` marks by the whole buffer's use, and that is not modelled"

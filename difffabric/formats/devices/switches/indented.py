@@ -11,7 +11,7 @@ from difffabric import units
 from difffabric.errors import InputError, at, warn
 from difffabric.fabric.names import port_key
 from difffabric.fabric.topology import Fabric
-from difffabric.files import PathLike, read_text
+from difffabric.files import PathLike
 from difffabric.formats.devices.plan import comment, script
 from difffabric.formats.devices.switches.switch import (
     GIVE_THRESHOLDS,
@@ -20,7 +20,9 @@ from difffabric.formats.devices.switches.switch import (
     LackError,
     Statements,
     Switch,
+    check_one_switch,
     check_size,
+    configuration_text,
     is_ours,
     port_range,
 )
@@ -31,13 +33,14 @@ _CHANCE = re.compile(r"(?<=probability )\S+")
 _BYTES = {"bytes": 1, "kbytes": 1000, "mbytes": 10**6}
 _MICROSECONDS = {"microseconds": 1, "milliseconds": 1000, "us": 1, "ms": 1000}
 _ETHERNET = r"(?i:e(?:t|th|thernet)? ?)\d[\d/]*"
+_HOSTNAME = r"(?:hostname|switchname) (\S+)"
 _MAX_DEPTH = 64
 
 
 class Indented(Switch):
     """A statement's value is its whole line. Its key ends in the words that `no` takes."""
 
-    mark = "!"
+    mark, suffix = "!", ".cfg"
     marking_word = "random-detect"
     least_percent = 1
     replaceable: ClassVar[re.Pattern[str]]  # statements of which a mode holds only one
@@ -51,8 +54,7 @@ class Indented(Switch):
     def read(cls, path: PathLike) -> Self:
         statements: Statements = {}
         modes: list[tuple[int, list[str]]] = []  # an interface range is several modes at once
-        whole, count = read_text(path), 0
-        check_size(whole.count("\n"))
+        whole, count = configuration_text(path), 0
         for line, text in enumerate(whole.expandtabs(4).split("\n"), start=1):
             if not (words := " ".join(text.split())) or words.startswith("!"):
                 continue
@@ -72,11 +74,13 @@ class Indented(Switch):
                 statements |= {(*mode, (cls.replaceable.match(x) or [x])[0]): x for x in lines}
             modes.append((depth, lines))
             check_size(count := count + len(modes[0][1]))
-        return cls(statements, str(path), is_excerpt=is_ours(whole))
+        switch = cls(statements, str(path), is_excerpt=is_ours(whole))
+        check_one_switch(switch.matches((), _HOSTNAME))
+        return switch
 
     @cached_property
     def hostname(self) -> str:
-        return next(iter(self.matches((), r"(?:hostname|switchname) (\S+)")), "")
+        return self.first([()], _HOSTNAME)
 
     def matches(self, mode: Key, pattern: str) -> list[str]:
         """The pattern's group in each of a mode's own statements."""
@@ -130,8 +134,7 @@ class Indented(Switch):
         return Ecn(sizes[0], sizes[1], percent / 100)
 
     def averaging(self, place: Key) -> Iterator[LackError]:
-        line = self.statements.get((*place, self.marking), "")
-        if self.marks(place) and (weight := re.search(r"weight 0*[1-9]\d*", line)):
+        if weight := re.search(r"weight 0*[1-9]\d*", "\n".join(self.marking_lines(place))):
             cause = f"`{weight[0]}` makes marks follow the average queue, and that is not modelled"
             yield LackError("weight", cause)
 
@@ -187,7 +190,8 @@ class Indented(Switch):
             lines = [x for k, line in new.items() for x in (comment(f"For {k[0]}:", "!"), line)]
         else:
             advice, lines = self.session(self._difference(old, new))
-        return {".cfg": script(*(comment(x, "!") for x in (*notes, *advice)), *lines, mark="!")}
+        comments = [comment(each, "!") for each in (*notes, *advice)]
+        return {self.suffix: script(*comments, *lines, mark="!")}
 
     def _difference(self, old: Statements, new: Statements) -> Sequence[str]:
         """Definitions come before the bindings that need them, and are removed after them."""

@@ -11,7 +11,7 @@ from typing import Self
 from difffabric.errors import InputError, warn
 from difffabric.fabric.pfc import Pfc
 from difffabric.fabric.topology import Fabric
-from difffabric.files import PathLike, read_text
+from difffabric.files import PathLike
 from difffabric.formats.devices.grids import on_grid
 from difffabric.formats.devices.plan import UNCONFIRMED, comment, script
 from difffabric.formats.devices.switches.junos_text import TOP, active_lines, applied_groups
@@ -27,7 +27,8 @@ from difffabric.formats.devices.switches.switch import (
     Switch,
     Wanted,
     by_holder,
-    check_size,
+    check_one_switch,
+    configuration_text,
     is_ours,
     new_name,
     shaped,
@@ -57,6 +58,7 @@ class Junos(Switch):
     marking_word = "drop-profile"
     pfc_words = f"a `no-loss` class, and a `{_PFC}` on its ports"
     binds_unseen = False
+    suffix = ".set"
     save = ("show configuration | display set",)
     verify = (
         f"show configuration {TOP}",
@@ -72,9 +74,9 @@ class Junos(Switch):
 
     @classmethod
     def read(cls, path: PathLike) -> Self:
-        text = read_text(path)
-        check_size(text.count("\n"))
+        text = configuration_text(path)
         lines, inherited = list(active_lines(text)), Statements()
+        check_one_switch(words[-1] for words in lines if words[:2] == ("system", "host-name"))
         for group in applied_groups(lines):
             inherited = _statements(group) | inherited
         own = _statements(lines)
@@ -307,8 +309,15 @@ class Junos(Switch):
         )
 
     def commands(self, old: Statements, new: Statements, notes: Sequence[str]) -> dict[str, str]:
-        kept = {key[:2] for key in new}
-        gone = [key if key[:2] in kept else key[:2] for key in old if key not in new]
+        """Only our own objects go whole: another may hold statements that were not read."""
+        kept = {key[:depth] for key in new for depth in (2, 4)}
+
+        def deleted(key: Key) -> Key:
+            if key[1].startswith("DIFFFABRIC_") and key[:2] not in kept:
+                return key[:2]
+            return key[:4] if key[0] == "scheduler-maps" and key[:4] not in kept else key
+
+        gone = [deleted(key) for key in old if key not in new]
         lines = [f"delete {TOP} {_spelt(key)}" for key in dict.fromkeys(gone)]
         for key, value in new.items():
             if old.get(key) != value:
@@ -316,8 +325,8 @@ class Junos(Switch):
                 lines.append(f"set {TOP} {_spelt(key)} {shown}".rstrip())
         notes = [*notes, f"It reverts in 10 minutes unless confirmed. `delete` is {UNCONFIRMED}."]
         if not lines:
-            return {".set": script(comment("Nothing to change."))}
-        return {".set": script(*map(comment, notes), "configure", *lines, "commit confirmed")}
+            return {self.suffix: script(comment("Nothing to change."))}
+        return {self.suffix: script(*map(comment, notes), "configure", *lines, "commit confirmed")}
 
 
 def _percent_kb(fabric: Fabric) -> float:

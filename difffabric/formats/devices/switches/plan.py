@@ -13,7 +13,7 @@ from difffabric.control.setting import Setting
 from difffabric.errors import InputError, at, warn
 from difffabric.fabric.topology import Fabric, Kind
 from difffabric.formats.devices import thresholds
-from difffabric.formats.devices.plan import Plan, Target, comment, some
+from difffabric.formats.devices.plan import Plan, Target, comment, script, some
 from difffabric.formats.devices.switches.placing import Placed, placed
 from difffabric.formats.devices.switches.reading import NEVER, held_ecn
 from difffabric.formats.devices.switches.switch import (
@@ -60,6 +60,8 @@ def switch_plans(
     if not (given or rest):
         raise InputError(f"the switches run {known[0].switch.system}, not {system.system}")
     if not given or any(each.node is not None for each in given):
+        if known and rest and (lacking := _unasked(target)):
+            return [*plans, _held_back(system({}), [fabric.node_names[n] for n in rest], lacking)]
         return plans + _for_unknown(system({}), rest, fabric, by_port, target)
     if len(given) < len(nodes):
         warn(
@@ -152,7 +154,7 @@ def _changer(switch: Switch, fabric: Fabric, target: Target) -> Callable[[Key, P
         if not asked or (own == NEVER and profile.ecn.kmin_kb * 1000 > fabric.buffer_bytes):
             return KEEP
         if own is None or own == NEVER:
-            if own is None and (missing := [name for name in THRESHOLDS if name not in asked]):
+            if own is None and (missing := _unasked(target)):
                 raise InputError(
                     f"RoCE's queue has no thresholds in bytes to keep: give {some(missing)} too"
                 )
@@ -175,6 +177,11 @@ def _changer(switch: Switch, fabric: Fabric, target: Target) -> Callable[[Key, P
 
 def _asked(target: Target) -> list[str]:
     return [name for name in THRESHOLDS if name in target.knobs]
+
+
+def _unasked(target: Target) -> list[str]:
+    """Where only some thresholds are to change, the others."""
+    return [name for name in THRESHOLDS if name not in target.knobs] if _asked(target) else []
 
 
 def _number(target: Target) -> int:
@@ -225,6 +232,17 @@ def _verify(switch: Switch, profiles: Sequence[Profile]) -> list[str]:
     return [*(comment(each, switch.mark) for each in expected), *switch.verify]
 
 
+def _held_back(blank: Switch, names: list[str], lacking: list[str]) -> Plan:
+    """The scenario's thresholds came of other switches, and a plan must not spread those."""
+    said = (
+        f"{some(names)} will not be changed, as nothing shows the {some(lacking)} to keep there: "
+        "give the configuration with --current, or all three thresholds in the setting"
+    )
+    warn(said)
+    apply = {blank.suffix: script(comment(f"{said}.", blank.mark), mark=blank.mark)}
+    return Plan(names[0], some(names), blank.save, apply, blank.verify, {}, blank.saved_as)
+
+
 def _for_unknown(
     blank: Switch, nodes: list[int], fabric: Fabric, by_port: ByPort, target: Target
 ) -> list[Plan]:
@@ -243,7 +261,7 @@ def _for_unknown(
     plans = []
     for ports, names in alike.items():
         profiles, notes = sorted({profile for _, profile in ports}), [f"For {some(names)}."]
-        if asked and (others := [name for name in THRESHOLDS if name not in asked]):
+        if others := _unasked(target):
             notes.append(f"Nothing shows its {some(others)}, so the scenario's stand in.")
         if blank.binds_unseen and not unnamed:
             queues = [Queue(p, number, blank.place(p, number), each.gbps) for p, each in ports]

@@ -151,10 +151,16 @@ class _Reading:
     def _marking(self, place: Key, gbps: float) -> Ecn | None:
         with at(self.switch.source):
             try:
-                return held_ecn(self.switch, place, gbps, self.fabric)
+                ecn = held_ecn(self.switch, place, gbps, self.fabric)
             except LackError as lack:
                 self.refuse(lack.name, str(lack), lack.way_on)
                 return None
+            if ecn.kmin_kb > ecn.kmax_kb:
+                raise InputError(
+                    f"in `{' '.join(place)}` the minimum threshold, {ecn.kmin_kb:g} KB, "
+                    f"is above the maximum, {ecn.kmax_kb:g} KB"
+                )
+            return ecn
 
     def _alike(self, kind: PortKind) -> tuple[list[Queue], bool]:
         """The queues most like one on a port that it does not name; and if they have its speed."""

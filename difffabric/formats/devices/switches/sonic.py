@@ -11,7 +11,7 @@ from difffabric.errors import InputError, at
 from difffabric.fabric.names import port_key
 from difffabric.fabric.pfc import Pfc
 from difffabric.fabric.topology import Fabric
-from difffabric.files import PathLike, read_text
+from difffabric.files import PathLike
 from difffabric.formats.devices.plan import UNCONFIRMED, comment, own_file, quoted, shell_script
 from difffabric.formats.devices.switches.switch import (
     GIVE_THRESHOLDS,
@@ -27,6 +27,7 @@ from difffabric.formats.devices.switches.switch import (
     Statements,
     Switch,
     Wanted,
+    configuration_text,
     expanded,
     new_name,
     shaped,
@@ -289,7 +290,7 @@ class Sonic(Switch):
 
 def _document(path: PathLike) -> dict[str, Any]:
     """The JSON, without the prompts or messages that were saved above and below it."""
-    text = read_text(path)
+    text = configuration_text(path)
     opening = re.compile(r"(?m)^[ \t]*+\{")
     try:
         start = match.end() - 1 if (match := opening.search(text)) else 0
@@ -299,6 +300,8 @@ def _document(path: PathLike) -> dict[str, Any]:
             raise InputError(f"not valid JSON: {getattr(error, 'msg', error)}") from None
     if not isinstance(document, dict) or re.search(r'"\s*:', text[:start] + text[end:]):
         raise InputError("give one switch's whole configuration, as one JSON object, in each file")
+    if "localhost" in document:
+        raise InputError("the tables are nested by chip, under `localhost`; give one chip's alone")
     return document
 
 

@@ -3,19 +3,20 @@
 import re
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, count, product
 from math import prod
 from typing import ClassVar, NamedTuple, Self
 
-from difffabric.errors import InputError, warn
+from difffabric.errors import InputError, at, warn
 from difffabric.fabric.names import port_key
 from difffabric.fabric.pfc import Pfc
 from difffabric.fabric.topology import Fabric
-from difffabric.files import PathLike
+from difffabric.files import PathLike, read_text
 from difffabric.formats.devices.grids import on_grid
+from difffabric.formats.devices.plan import some
 from difffabric.formats.devices.thresholds import Ecn, Profile
 
 Key = tuple[str, ...]
@@ -29,6 +30,9 @@ GIVE_THRESHOLDS = "give kmin_kb, kmax_kb and pmax in a setting.toml"
 # Linux's mlxsw driver rounds thresholds up to 64 cells, and NVIDIA's RoCE guide shows Cumulus doing
 # so. That SONiC does is inferred. The key is the first digit of a model, as in SN5600.
 SPECTRUM_STEP_BYTES = {"3": 64 * 144, "4": 64 * 144, "5": 64 * 192}
+
+_PAGER = r"(?m)^ *+(?:--More--|---\(more[ \d%]*+\)---)"
+_PROMPT = re.compile(r"(?m)^(?:[\w.-]++@)?([\w.-]++)(?::[^\s$#]*+)?[#>$] *+(?:show?|nv) ")
 
 
 class Queue(NamedTuple):
@@ -90,6 +94,7 @@ class Switch(ABC):
 
     system: ClassVar[str]
     mark: ClassVar[str] = "#"  # begins a comment
+    suffix: ClassVar[str] = ".sh"  # of the file that holds a plan's commands
     marking_word: ClassVar[str]  # the system's own, for `--ignore`
     pfc_words: ClassVar[str]  # what turns PFC on
     save: ClassVar[tuple[str, ...]]  # commands whose output `read` takes
@@ -280,6 +285,22 @@ def new_name(gbps: float, taken: Container[str]) -> str:
 def shaped(name: str, words: str) -> LackError:
     cause = f"`{words}` limits RoCE's rate, and shaping is not modelled"
     return LackError(name, cause, "give the link that share of its speed in [[fabric.change]]")
+
+
+def configuration_text(path: PathLike) -> str:
+    """One switch's, without the prompts of a pager, which a terminal's log keeps."""
+    text = re.sub(rf"{_PAGER}(?:(?: *+\x08++)++| *+$)", "", read_text(path))
+    check_size(text.count("\n"))
+    if pager := re.search(_PAGER, text):
+        with at(path, text.count("\n", 0, pager.start()) + 1):
+            raise InputError("a pager has written over this line; save again with paging off")
+    check_one_switch(_PROMPT.findall(text))
+    return text
+
+
+def check_one_switch(hostnames: Iterable[str]) -> None:
+    if len(names := sorted(set(hostnames))) > 1:
+        raise InputError(f"this is the configuration of {some(names)}; give each its own file")
 
 
 def check_size(statements: int) -> None:
