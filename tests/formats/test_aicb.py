@@ -111,6 +111,7 @@ def test_under_the_model_policy_activations_span_every_gpu(read):
     ("old", "new", "message"),
     [
         ("\n2\n", "\n3\n", "line 2: the header counts 3 rows, but there are 2"),
+        ("\n2\n", "\n200001\n", "line 2: .*200,001 rows; it needs 1 to 200,000"),
         ("ALLREDUCE", "ALLREDUSE", "line 3: .*did you mean 'ALLREDUCE'"),
         ("NONE 0 0", "NONE 0", "line 3: 11 fields, not 12"),
         ("10000", "-1", "line 3: -1 must be 0 or more"),

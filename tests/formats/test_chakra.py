@@ -251,6 +251,14 @@ def test_missing_and_damaged_files_are_named(tmp_path):
         read_trace(path, FABRIC)
 
 
+def test_too_many_nodes_are_refused_before_they_are_parsed(tmp_path, monkeypatch):
+    monkeypatch.setattr("difffabric.formats.workloads.chakra.nodes.MAX_NODES", 6)
+    nodes = [node(id, COMPUTE, us=1, name="long" * 50) for id in range(2)] + [reduction(2)]
+    assert len(labels(read_trace(written(tmp_path, nodes, nodes), FABRIC).traffic)) == 1
+    with pytest.raises(InputError, match="over the limit of 6 nodes"):
+        read_trace(written(tmp_path, [*nodes, b"no node"], nodes), FABRIC)
+
+
 def test_real_traces_are_read(samples, tmp_path):
     with pytest.warns(InputWarning, match="each of 4 hosts runs its trace"):
         traffic = read_trace(samples / "chakra/pytorch.0.et.gz", FABRIC).traffic

@@ -162,6 +162,9 @@ def test_the_json_report_is_read(tmp_path):
     (found,) = read(tmp_path, json.dumps(report))
     assert (found.kind, found.bytes, found.time_us) == ("all-reduce", 2**22, 400)
     assert found.variables == {"NCCL_ALGO": "Ring"}
+    report["results"].insert(0, row | {"out_of_place": half | {"time": None}})
+    with pytest.raises(InputError, match="--ignore garbled-rows"):
+        read(tmp_path, json.dumps(report))
 
 
 @pytest.mark.parametrize(("processes", "threads", "gpus"), [(2, 1, 8), (1, 1, 8), (3, 2, 2)])

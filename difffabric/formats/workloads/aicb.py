@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from difffabric.traffic.collectives import COLLECTIVES
 from difffabric.traffic.exchanges import Exchange, Placement, communicators
 from difffabric.traffic.iteration import Moment, Recorder, Timeline
 from difffabric.traffic.patterns import Hosts, host_ids
+from difffabric.traffic.training import MAX_LAYER_PASSES
 from difffabric.traffic.workload import PHASE_US, Workload
 from difffabric.units import natural, number
 from difffabric.unmodelled import not_modelled
@@ -137,29 +139,30 @@ def _pipeline(header: dict[str, int], layers: list[_Layer], most: int) -> tuple[
 
 
 def _read(path: PathLike) -> tuple[str, dict[str, int], list[_Layer]]:
-    rows = list(read_rows(path))
-    place = next((i for i, row in enumerate(rows) if is_data(row)), None)
-    with at(path):
-        if not place or len(rows[place].fields) != 1:
+    rows = read_rows(path)
+    policy, counts = next((pair for pair in pairwise(rows) if is_data(pair[1])), (None, None))
+    if not policy or not counts or is_data(policy) or len(counts.fields) != 1:
+        with at(path):
             raise InputError("a workload starts with a line of degrees, then its number of rows")
-    policy = rows[place - 1]
     with at(path, policy.line):
         pairs = re.findall(r"([a-z_]+)\s*[:\s]\s*(-?\d\S*)", " ".join(policy.fields).lower())
         header = {key: natural(value) for key, value in pairs if key != "pp_comm"}
         header |= {key: round(_amount(value)) for key, value in pairs if key == "pp_comm"}
         if "model_parallel_npu_group" not in header and policy.fields[0].upper().startswith("HYB"):
             raise InputError("add the tensor-parallel degree, as `model_parallel_NPU_group: 8`")
-    with at(path, rows[place].line):
-        count, body = natural(rows[place].fields[0]), rows[place + 1 :]
-        if not 0 < count <= len(body):
+    with at(path, counts.line):
+        if not 0 < (count := natural(counts.fields[0])) <= MAX_LAYER_PASSES:
+            raise InputError(
+                f"the header counts {count:,} rows; it needs 1 to {MAX_LAYER_PASSES:,}"
+            )
+        if len(body := list(islice(rows, count))) < count:
             raise InputError(
                 f"the header counts {count:,} rows, but there are {len(body):,}; correct one"
             )
-    if more := sum(len(row.fields) == _FIELDS for row in body[count:]):
-        cause = f"the header counts {count:,} rows, so SimAI would leave out the last {more:,}"
-        with at(path, rows[place].line):
+        if more := sum(len(row.fields) == _FIELDS for row in rows):
+            cause = f"the header counts {count:,} rows, so SimAI would leave out the last {more:,}"
             not_modelled("surplus", cause, "correct the count")
-    return policy.fields[0].upper(), header, [_layer(path, row) for row in body[:count]]
+    return policy.fields[0].upper(), header, [_layer(path, row) for row in body]
 
 
 def _layer(path: PathLike, row: Row) -> _Layer:

@@ -45,7 +45,7 @@ def read_trace(
         matcher = Matcher(len(files), ranks, tflops, dimensions)
         for rank, file in enumerate(files):
             with at(file):
-                matcher.add_rank(rank, read_nodes(file))
+                matcher.add_rank(rank, read_nodes(file, len(files)))
         traffic = replay(matcher.operations(), ids, fabric, nccl or Nccl(), name)
     if len(files) == ranks:
         return Workload(traffic)

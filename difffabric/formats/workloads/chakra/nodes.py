@@ -17,6 +17,8 @@ from google.protobuf.message import DecodeError
 from difffabric import files
 from difffabric.errors import InputError, at
 
+MAX_NODES = 5_000_000  # of all ranks together
+
 _VALUES = {  # of an attribute, which holds one of them
     3: "double",
     5: "float",
@@ -93,11 +95,13 @@ def message_types() -> dict[str, Any]:
     return {name: types[f"chakra.{name}"] for name in _SCHEMA}
 
 
-def read_nodes(path: Path) -> list[Node]:
-    """The nodes of one rank's file, which may be gzipped."""
+def read_nodes(path: Path, ranks: int = 1) -> list[Node]:
+    """The nodes in the file of one of so many `ranks`, which may be gzipped."""
     types, nodes = message_types(), []
     with at(path):
-        stream = io.BytesIO(_unpacked(files.read_bytes(path)))
+        stream = io.BytesIO(data := _unpacked(files.read_bytes(path)))
+        if _has_more_messages(data, 1 + MAX_NODES // ranks):
+            raise InputError(f"the trace is over the limit of {MAX_NODES:,} nodes: record less")
         try:
             metadata = proto.parse_length_prefixed(types["Metadata"], stream)
             while (node := proto.parse_length_prefixed(types["Node"], stream)) is not None:
@@ -113,6 +117,20 @@ def read_nodes(path: Path) -> list[Node]:
     if "pid" in _attributes(metadata) or any(map(_is_pytorchs, nodes)):
         return nodes
     return [node._replace(after=node.after + node.control) for node in nodes]
+
+
+def _has_more_messages(data: bytes, most: int) -> bool:
+    """Steps over them by their lengths, which is far quicker than to parse them."""
+    place = 0
+    try:
+        for _ in range(most):
+            length = shift = 0
+            while (byte := data[place]) > 127 and shift < 64:
+                length, shift, place = length | (byte & 127) << shift, shift + 7, place + 1
+            place += 1 + (length | byte << shift)
+    except IndexError:
+        return False
+    return place < len(data)
 
 
 def _is_pytorchs(node: Node) -> bool:

@@ -19,8 +19,6 @@ from difffabric.formats.workloads.chakra.nodes import Node, NodeType
 from difffabric.traffic.replay import Operation
 from difffabric.unmodelled import not_modelled
 
-MAX_NODES = 5_000_000  # of all ranks together
-
 _BARRIER = 9
 _KINDS = {
     0: "all-reduce",
@@ -60,8 +58,6 @@ class Matcher:
         self._ignored: set[str] = set()
 
     def add_rank(self, rank: int, nodes: Sequence[Node]) -> None:
-        if len(nodes) * self._files > MAX_NODES:
-            raise InputError(f"the trace is over the limit of {MAX_NODES:,} nodes: record less")
         keys: dict[int, Hashable] = {}
         last_on: dict[Hashable, Hashable] = {}
         for node in nodes:

@@ -46,8 +46,8 @@ def read_measurements(path: PathLike) -> list[Measurement]:
                 not_modelled("cputime", f"{_name(test)} gives CPU times", "run it without -C 1")
                 continue
             measurements += _measurements(test, Path(path).name) if test.rows else []
-        if lost := [line for line in test.broken_lines if line < test.last_row_line]:
-            with at(path, lost[0]):
+        if test.is_garbled:
+            with at(path, test.broken_lines[0]):
                 not_modelled("garbled-rows", "the row is cut short or garbled", "mend it")
     if not measurements:
         with at(path, tests[0].line if tests else None):

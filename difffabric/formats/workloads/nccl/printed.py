@@ -52,6 +52,7 @@ class Test:
     ranks: list[tuple[int, int, str]] = field(default_factory=list)  # rank, group and machine
     rows: list[Row] = field(default_factory=list)
     broken_lines: list[int] = field(default_factory=list)
+    is_garbled: bool = False  # a whole row follows a broken one, so the test had not died
     last_row_line: int = 0
     cpu_time: bool = False
 
@@ -136,7 +137,7 @@ def _add_row(test: Test, line: int, fields: list[str]) -> None:
     try:
         if number(fields[0], whole=True):
             test.rows.append(_row(fields))
-            test.last_row_line = line
+            test.last_row_line, test.is_garbled = line, bool(test.broken_lines)
     except InputError:
         test.broken_lines.append(line)
 
