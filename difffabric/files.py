@@ -27,7 +27,8 @@ def read_text(path: PathLike) -> str:
     """A file's text, with plain line ends and spaces, and no terminal colours."""
     with at(path):
         text = _decoded(read_bytes(Path(path)))
-    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    if "\r" in text:
+        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text)
     for stray in "\x1a\ufeff\u200b":
         text = text.replace(stray, "")

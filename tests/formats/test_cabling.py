@@ -156,6 +156,8 @@ def test_what_may_bear_and_is_not_modelled_is_refused_until_ignored(saved, text,
     ("text", "message"),
     [
         (CLEAN + "leaf1,Ethernet8/1,#N/A,ens1f0,400G", "line 6: peer: '#N/A' names no device"),
+        (CLEAN + "leaf1,Ethernet8/1,Not Advertised,ens1f0,400G", "line 6: .*names no device"),
+        ("cable,one,other\n1,leaf1:Et1/1,gpu1:mlx5_0", "device, port, peer, peer_port, speed"),
         (CLEAN + "Total,4,4,4,1600G", "line 6: .*row of totals"),
         (CLEAN.replace(",speed", ",type"), "no column 'speed'"),
         (f"von,anschluss,nach,buchse,art\n{ROWS}", "device, port, peer, peer_port, speed"),
@@ -168,6 +170,11 @@ def test_what_may_bear_and_is_not_modelled_is_refused_until_ignored(saved, text,
 def test_a_table_that_cannot_be_read_gets_its_cause(saved, text, message):
     with pytest.raises(InputError, match=message):
         read_fabric_file(saved(text))
+
+
+@pytest.mark.parametrize("mark", [";", "; ", "!", "-- "])
+def test_other_programs_comment_marks_serve_too(saved, mark):
+    assert links(read_cabling(saved(f"{CLEAN}{mark}leaf1,Et5/1,gpu3,ens1f0,400G"))) == LINKS
 
 
 def test_switches_with_linux_ports_are_told_by_their_names_or_asked_for(saved):

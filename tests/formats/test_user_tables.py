@@ -166,7 +166,9 @@ def test_step_times_are_by_worker_however_it_is_spelt(saved, text):
     assert read_step_times(saved(text)) == pytest.approx(np.array([[20, 21], [22, 60]]))
 
 
-@pytest.mark.parametrize("name", ["Average", "mean", "MAX", "0 Total", "p99", "#N/A", "-", "TBD"])
+@pytest.mark.parametrize(
+    "name", ["Average", "Avg.", "mean_all", "MAX", "StDev", "0 Total", "p99", "#N/A", "-", "TBD"]
+)
 @pytest.mark.parametrize(
     "row", ["worker,step_ms\n0,20\n{},30\n1,20", "step_ms,worker\n20,0\n30,{}"]
 )
@@ -175,9 +177,10 @@ def test_totals_and_placeholders_are_no_workers(saved, row, name):
         read_step_times(saved(row.format(name)))
 
 
-def test_a_word_below_numbered_workers_is_no_worker(saved):
+@pytest.mark.parametrize("rows", ["0,20\n1,22", "gpu1,20\ngpu1,22"])
+def test_a_word_below_numbered_workers_is_no_worker(saved, rows):
     with pytest.raises(InputError, match=r"line 4: .*row of totals"):
-        read_step_times(saved("worker,step_ms\n0,20\n1,22\nDurchschnitt,21\n"))
+        read_step_times(saved(f"worker,step_ms\n{rows}\nGemiddelde,21\n"))
 
 
 def test_a_name_is_one_worker_however_its_accents_are_encoded(saved):

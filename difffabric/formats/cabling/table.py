@@ -74,7 +74,8 @@ _BEARING = (
 )
 _UNUSED = (
     rf"{PLACEHOLDER}|(?i:[<(\[]?(spare|free|empty|open|vacant|available|reserved|future|n/?c"
-    r"|(not |un|dis)(used|connected|assigned|patched)|no (link|cable|peer|neighbou?r))[>)\]]?)"
+    r"|(not |un|dis)(used|connected|assigned|patched|advertised|received)"
+    r"|no (link|cable|peer|neighbou?r))[>)\]]?)"
 )
 _BUNDLE = re.compile(r"(po|ae|bond|lag|bundleether|ethtrunk)\d+")  # as `port_key` spells them
 _UP = rf"{NOTHING}|(?i:up|connected|active|installed|enabled?|in.?use|ok|verified|true|yes|1)"
@@ -88,8 +89,8 @@ def is_cabling(text: str) -> bool:
     )
     names = {each.name for each in columns}
     rows = [re.split(r'"?[,;\t] *"?', row) for row in text[:100_000].strip().split("\n")[:2]]
-    has_port = [any(map(is_interface, row)) for row in rows]
-    is_table = has_port == [False, True] and len(rows[0]) == len(rows[1]) > 3
+    has_port = [any(map(is_interface, re.split("[: ]", " ".join(row)) + row)) for row in rows]
+    is_table = has_port == [False, True] and len(rows[0]) == len(rows[1]) > 2
     is_named = len(names & set(_ENDS)) > 2 and bool(names & {"port", "peer_port"})
     return "bytes" not in names and (is_named or is_table)
 

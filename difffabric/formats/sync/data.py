@@ -151,7 +151,8 @@ def read_step_times(path: Path) -> np.ndarray:
             with at(path, table.index[int(bad.argmax())]):
                 raise InputError("a step needs a worker, and a time above 0")
         is_word = ~table["worker"].str.contains(r"\d")
-        if is_word.sum() == 1 and is_word.iloc[-1] and (table["worker"] == "0").any():
+        is_odd_one = (table["worker"] == "0").any() or table["worker"].duplicated().any()
+        if is_word.sum() == 1 and is_word.iloc[-1] and is_odd_one:
             with at(path, table.index[-1]):
                 raise InputError("this looks like a row of totals; remove it, or number its worker")
         worker = _places(table["worker"])

@@ -21,16 +21,20 @@ NOTHING = r"(?i:[-–—]*|n/?a|n\.a\.|none|null|nil|nan|\(blank\))"
 PLACEHOLDER = rf"{SHEET_ERROR}|[<(\[]?({NOTHING}|(?i:\?+|tb[acd]|todo|unknown|x{{3,}}))[>)\]]?"
 
 _HEADER_LINES = 200  # how far down the header may lie
+_COMMENT_MARKS = (";", "!", "-- ")  # before a word, besides `#` and `//`
 _UNIT = (
     r"[nuμm]?s(?:ecs?)?|(?:nano|micro|milli)?seconds|[kmgt]b(?:it)?(?:ps|/s)|[kmgt]i?b|bytes"
     r"|[ck]?m|ft|feet|met(?:er|re)s"
 )
 _STEM_AND_UNIT = re.compile(rf"(?i)(?:(.*?[a-z])[\W_]*?(?:[\W_]|[\W_]in ))?({_UNIT})\W*")
 _WHOLE_UNITS = ("b", "bytes", "mbps", "mb/s", "kbps")  # in which `400.000` is not 400
-_TOTALS = r"(.* )?((sub)?totals?|average|avg)|sum|summe|gesamt(ergebnis)?|mittelwert|moyenne"
+_TOTALS = (
+    r"(.* )?((sub)?totals?|averages?|avg\.?)|sum"
+    r"|summe|gesamt(ergebnis)?|mittelwert|durchschnitt|ø|moyenne|promedio|平均值?|[合总]计"
+)
 _STATISTICS = (
-    r"mean|median|min(imum)?|max(imum)?|std\.?( ?dev)?|count|overall|all( .*)?|summary"
-    r"|p(50|9[059]+)|\d+%|(total|sum|average|avg|mean)[ :(].*"
+    r"mean|median|min(imum)?|max(imum)?|std\.?|st(d|andard)?\W*dev.*|count|overall|all( .*)?"
+    r"|summary|p(50|9[059]+)|\d+%|(total|sum|average|avg|mean)[ _:(].*"
 )
 # Numbers that show which of point and comma is the decimal mark, and which the thousands mark.
 _SHOWS_DECIMAL = (
@@ -264,10 +268,12 @@ def _cells(
 ) -> pd.DataFrame:
     """By line and place, less blank rows, comments, rules and repeats of the header."""
     body = unicodedata.normalize("NFC", "".join(text.split("\n", line)[line:]))
-    if "#" in body or "//" in body:
+    marks = [mark for mark in _COMMENT_MARKS if delimiter not in mark and mark in body]
+    if marks or "#" in body or "//" in body:
         # Ids and names may be `#1`, `#2`, but then all of them are.
         is_numbered = columns[0].name not in required and not re.search(r'(?m)^"?[^#"\n]', body)
         comment = r"#+[ \t]|//" if is_numbered else rf"(?!{SHEET_ERROR})#|//"
+        comment += "".join(rf"|{mark} *\w" for mark in marks)
         body = re.sub(rf'(?m)^[ \t]*+"?(?:{comment}).*', "", body)
         body = re.sub(rf'(?m)[ \t]# [^"\n{delimiter.strip(" ")}]*+$', "", body)
     mark = re.escape(delimiter)
