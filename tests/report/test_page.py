@@ -30,7 +30,7 @@ class Page(HTMLParser):
 def tuned():
     scenario = incast().replace(name=NAME, cautions=[f"Mind {NAME}."])
     found = difffabric.tune(scenario, method="cma", effort=0.05)
-    return replace(found, setting=found.setting.replace(g=1 / 16, window=1))
+    return replace(found, setting=found.setting.replace(g=1 / 16))
 
 
 def test_the_page_stands_alone_and_keeps_names_as_text(tuned):
@@ -45,10 +45,16 @@ def test_the_page_stands_alone_and_keeps_names_as_text(tuned):
         f"Before and after: {NAME}",
     )
     commands = ("DCE_TCP_G_P1=960", "Save that first", "nv config apply", "EWMA_GAIN 0.0625")
-    honesty = ("a ConnectX has no parameter for", "Not validated against hardware")
+    honesty = "Not validated against hardware"
     assert [
-        each for each in (*wanted, "switch0>host0", *commands, *honesty) if each not in shown.text
+        each for each in (*wanted, "switch0>host0", *commands, honesty) if each not in shown.text
     ] == []
+
+
+def test_a_setting_that_a_nic_cannot_hold_gets_the_cause_in_place_of_its_commands(tuned):
+    text = Page(page.tuning_page(replace(tuned, setting=tuned.setting.replace(window=1)))).text
+    assert "a ConnectX has no such parameter" in text and "DCE_TCP_G_P1" not in text
+    assert "nv config apply" in text
 
 
 def test_advice_to_keep_the_setting_comes_with_no_commands(tuned):

@@ -38,10 +38,17 @@ def test_a_check_needs_more_pairs_than_knobs():
         check_gradient(incast(), pairs=10)
 
 
+@jax.jit
+def _cost_us(setting):
+    return simulate(incast(), setting).cost_us
+
+
 @pytest.mark.parametrize("value", [-5.0, np.nan])
-def test_an_invalid_setting_is_no_good_cost(value):
-    result = simulate(incast(), incast().setting.replace(ai_mbps=value))
-    assert result.cost_us == np.inf and "setting" in result.status
+def test_an_invalid_setting_is_refused_and_under_jit_is_no_good_cost(value):
+    setting = incast().setting.replace(ai_mbps=value)
+    with pytest.raises(InputError, match="ai_mbps"):
+        simulate(incast(), setting)
+    assert _cost_us(setting) == np.inf
 
 
 def test_a_gradient_in_sampled_mode_says_what_to_do():
