@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from difffabric.batch.processes import first_says
-from difffabric.engine.compiling import on_cpu
+from difffabric.engine.compiling import backend, on_cpu
 
 # Of a device's memory, for the states of one batch. A gradient needs some forty times as much.
 _STATE_SHARE = 1 / 128
@@ -28,5 +28,5 @@ def width(state: Callable[[], Any], most: int) -> int:
 
 def device_bytes() -> int:
     """The memory of the smallest of this process's devices."""
-    known = (device.memory_stats() or {} for device in jax.local_devices())
+    known = (device.memory_stats() or {} for device in jax.local_devices(backend=backend()))
     return min(each.get("bytes_limit", _USUAL_BYTES) for each in known)

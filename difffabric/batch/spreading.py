@@ -86,7 +86,7 @@ def take(members: Tree, index: Any) -> Tree:
 
 def lanes() -> list[Any]:
     """The device of each of this process's threads. Cores share one, and so one compilation."""
-    devices = jax.local_devices()
+    devices = jax.local_devices(backend=compiling.backend())
     if not on_cpu():
         return devices
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

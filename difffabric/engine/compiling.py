@@ -32,15 +32,21 @@ _SLOW = (
 )
 
 
+def backend() -> str:
+    """Where JAX would compute now. `jax.default_backend` ignores `jax.default_device`."""
+    device = jax.default_device.value
+    return getattr(device, "platform", device) or jax.default_backend()
+
+
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    return backend() == "cpu"
 
 
 def options() -> dict[str, Any]:
     """For XLA, on the default device."""
     if on_cpu() and lacks_xla_flags(jax.__version__):
         warnings.warn(_SLOW, stacklevel=1)
-    return _OPTIONS.get(jax.default_backend(), {})
+    return _OPTIONS.get(backend(), {})
 
 
 def jit(function: Callable[..., Any], static_argnames: tuple[str, ...] = ()) -> Callable[..., Any]:
@@ -50,13 +56,14 @@ def jit(function: Callable[..., Any], static_argnames: tuple[str, ...] = ()) -> 
     inner = jax.jit(function, static_argnames=static_argnames)
 
     @cache
-    def outermost() -> Callable[..., Any]:  # not at import, which must not start the back end
+    def outermost(_backend: str) -> Callable[..., Any]:  # not at import, which must start none
         _return_memory_after_compiling()
         return jax.jit(function, static_argnames=static_argnames, compiler_options=options())
 
     @wraps(function)
     def call(*arguments: Any, **named: Any) -> Any:
-        return (inner if is_traced(arguments, named) else outermost())(*arguments, **named)
+        program = inner if is_traced(arguments, named) else outermost(backend())
+        return program(*arguments, **named)
 
     return call
 

@@ -86,3 +86,11 @@ def test_training_explores_with_more_runs_and_shares_the_device_among_seeds(devi
         assert (runs(seeds=1), runs(seeds=4)) == expected
     with pytest.raises(InputError, match="only q-lambda"):
         sync.train(tiny_job(), learner="rlp", runs=32)
+
+
+def test_the_default_device_and_not_the_best_one_chooses_the_program(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert not batch.on_cpu()
+    for device in ("cpu", cpu := jax.devices("cpu")[0]):
+        with jax.default_device(device):
+            assert batch.on_cpu() and {*batch.lanes()} == {cpu}

@@ -72,8 +72,16 @@ def test_gradients_are_finite_on_reference_cases(reference, case):
         assert slope.kmax_kb != 0 and slope.increase_timer_us != 0
 
 
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    # JAX keys its traces by this option, so no other test's trace is used here, nor these there.
+    with jax.default_matmul_precision("float32"):
+        yield
+
+
 @pytest.mark.slow
-def test_a_run_and_its_gradient_lower_for_cuda_and_tpu():
+def test_a_run_and_its_gradient_lower_for_cuda_and_tpu(as_on_a_gpu):
     scenario = small.incast(nic="connectx")
     for function in (jax.jit(lambda s: simulate(scenario, s).cost_us), value_and_slope(scenario)):
         program = jax.export.export(function, platforms=["cuda", "tpu"])(scenario.setting)
