@@ -33,7 +33,7 @@ def deadlock(scenario: Scenario, at_us: float, unfinished: np.ndarray, stuck: np
     cause = _dead_links(scenario) or "Their routes form a cycle: change the paths, or mark sooner."
     return (
         f"PFC deadlock by {at_us:,.0f} us: ports {_ports(scenario, stuck)} are paused for good, "
-        f"and messages {_some(unfinished, scenario.traffic.name)} cannot finish. {cause}"
+        f"and {_messages(scenario, unfinished)} cannot finish. {cause}"
     )
 
 
@@ -41,15 +41,15 @@ def out_of_time(scenario: Scenario, at_us: float, unfinished: np.ndarray, stuck:
     paused = f" Ports {_ports(scenario, stuck)} were paused." if stuck.any() else ""
     cause = _dead_links(scenario) or "Raise the time limit, or the setting's rate floor."
     return (
-        f"gave up at the time limit of {at_us:,.0f} us: messages "
-        f"{_some(unfinished, scenario.traffic.name)} had not finished.{paused} {cause}"
+        f"gave up at the time limit of {at_us:,.0f} us: "
+        f"{_messages(scenario, unfinished)} had not finished.{paused} {cause}"
     )
 
 
 def stranded(scenario: Scenario, at_us: float, unfinished: np.ndarray, stuck: np.ndarray) -> str:
     cause = _dead_links(scenario) or "They would take over an hour at their links' speeds."
-    messages = _some(unfinished, scenario.traffic.name)
-    return f"gave up by {at_us:,.0f} us, as messages {messages} cannot finish. {cause}"
+    messages = _messages(scenario, unfinished)
+    return f"gave up by {at_us:,.0f} us, as {messages} cannot finish. {cause}"
 
 
 def watchdog(scenario: Scenario, at_us: float, unfinished: np.ndarray, stuck: np.ndarray) -> str:
@@ -89,6 +89,10 @@ def _dead_links(scenario: Scenario) -> str:
     alone = ~is_linked & np.isin(np.arange(fabric.nodes), [traffic.src, traffic.dst])
     cut_off = f", which cuts off {_some(alone, fabric.node_names.__getitem__)}" * bool(alone.any())
     return f"The schedule leaves ports {_ports(scenario, dead)} no capacity{cut_off}."
+
+
+def _messages(scenario: Scenario, chosen: np.ndarray) -> str:
+    return f"message{'s' * int(chosen.sum() > 1)} {_some(chosen, scenario.traffic.name)}"
 
 
 def _ports(scenario: Scenario, chosen: np.ndarray) -> str:

@@ -69,6 +69,7 @@ def stable_slopes(weights, model, setting):
 def test_under_pfc_the_stable_gradient_has_the_sampled_slopes():
     scenario = two_waves(4e6)
     model, setting = build(scenario), Setting.preset("pfc-only", scenario)
+    setting = setting.replace(kmax_kb=2 * setting.kmin_kb)  # so that a tenth less is valid
     sampled = differences(lambda factors: figures(factors, model, setting, "sampled"), 0.1)
     for weights, true in zip(np.eye(3)[:2], sampled, strict=False):
         ours = stable_slopes(weights, model, setting)

@@ -9,7 +9,7 @@ import pytest
 import small
 from small import BYTES_PER_US
 
-from difffabric import InputError, Nic, RateLaw, Scenario, Traffic, simulate
+from difffabric import InputError, Nic, RateLaw, Scenario, Traffic, build, run, simulate
 from difffabric.fabric import Pfc, star
 
 CONNECTX = Nic.named("connectx")
@@ -97,9 +97,12 @@ def test_a_laws_arrays_are_traced_and_have_a_gradient():
 @pytest.mark.parametrize(
     "knobs", [{"kmin_kb": -1}, {"pmax": np.nan}, {"increase_timer_us": 0}, {"g": 2}]
 )
-def test_an_invalid_setting_has_a_status_and_no_cost(knobs):
+def test_an_invalid_setting_is_refused_or_has_a_status_and_no_cost(knobs):
     scenario = small.incast()
-    result = simulate(scenario, scenario.setting.replace(**knobs))
+    setting = scenario.setting.replace(**knobs)
+    with pytest.raises(InputError, match=next(iter(knobs))):
+        simulate(scenario, setting)
+    result = run(build(scenario), setting)
     assert "invalid" in result.status and result.cost_us == np.inf
 
 
