@@ -4,6 +4,8 @@ from . import traffic as traffic
 from . import tuning as tuning
 from .backend import use_cache as use_cache
 from .comparison.running import compare as compare
+from .control.controller import Controller as Controller
+from .control.controller import Readings as Readings
 from .control.knobs import Knob as Knob
 from .control.law import Feedback as Feedback
 from .control.law import RateLaw as RateLaw
@@ -29,6 +31,7 @@ from .scenario import Scenario as Scenario
 from .simulation import simulate as simulate
 from .sweeps.running import sweep as sweep
 from .traffic.graph import Traffic as Traffic
+from .tuning.neural_controller import NeuralController as NeuralController
 from .tuning.sensitivities import sensitivity as sensitivity
 from .tuning.tuner import tune as tune
 from .unmodelled import ignoring as ignoring

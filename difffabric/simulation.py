@@ -11,6 +11,7 @@ import numpy as np
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
+from difffabric.control.controller import Controller, check_controller
 from difffabric.control.knobs import Knob
 from difffabric.control.law import RateLaw
 from difffabric.control.laws import law_of
@@ -40,6 +41,7 @@ def simulate(
     *,
     seed: ArrayLike = 0,
     mode: str | RateLaw = "sampled",
+    controller: Controller | None = None,
     gradient: Gradient = "stable",
     differentiable: bool | None = None,
     record: bool = False,
@@ -52,9 +54,11 @@ def simulate(
     `mode` is the form of the setting's law (`"sampled"`, `"smooth"` or, for DCQCN, `"classic"`),
     or a rate law of your own. `seed` is a whole number or a JAX key.
 
-    The call composes with `jit`, `vmap` and, on a `differentiable` fabric,
-    `grad`; by default a smooth law gets one. The `"stable"` gradient follows the cost's trend. The
-    `"exact"` one is the derivative, ripples and all. `record` adds time series.
+    A `controller` changes knobs while the traffic runs, beginning from the setting.
+
+    The call composes with `jit`, `vmap` and, under a smooth law, `grad`. The `"stable"` gradient
+    follows the cost's trend. The `"exact"` one is the derivative, ripples and all. Both are taken
+    on the `differentiable` fabric, whose marks and pauses have no jumps. `record` adds time series.
     `progress` is called now and then with the share that is done. Without `skip`,
     every tick is a step of every connection, which is slow and serves as a check.
     With `pad` or `progress`, a small scenario is padded to one of a few sizes, so that similar
@@ -66,16 +70,17 @@ def simulate(
     setting = setting_of(scenario, setting, law_of(mode).knobs)
     law, exact = law_of(mode, setting), gradient == "exact"
     scenario = under_law(scenario, setting)
-    model = model_of(scenario, padded=(pad or progress is not None) and law.independent)
+    check_controller(controller, scenario.step_us)
+    model = model_of(scenario, controller, (pad or progress is not None) and law.independent)
     model = model if skip else model._replace(skipping=Skipping(quiet_time=False))
     knobs = padding.for_model(per_port(scenario, setting), model)
 
     def once() -> Result:
         bare, rows = model._replace(origin=None), series.blank(model) if record else None
         if progress is None:
-            return loop.run(bare, knobs, seed, law, exact, rows, differentiable)
+            return loop.run(bare, knobs, seed, law, exact, rows, differentiable, controller)
         kind = loop.gradient_of(law, exact, differentiable)
-        graph, run = loop.compiled_begin(bare, knobs, seed, law, kind, rows)
+        graph, run = loop.compiled_begin(bare, knobs, seed, law, kind, rows, controller)
         return _watched(bare, graph, run, progress)
 
     result = once()
@@ -92,8 +97,15 @@ def simulate(
     return result.precise()
 
 
-def model_of(scenario: Scenario, padded: bool = False) -> Model:
-    """Without the ports that it leaves idle. If small and `padded`, in one of a few sizes."""
+def model_of(
+    scenario: Scenario, controller: Controller | None = None, padded: bool = False
+) -> Model:
+    """Without the ports that it leaves idle. If small and `padded`, in one of a few sizes.
+
+    A controller is shown every port, where it was.
+    """
+    if controller:
+        return build(scenario)
     models, key = _fitted.setdefault(scenario, {}), (padded, jax.config.read("jax_enable_x64"))
     if key not in models:
         model = build(scenario)

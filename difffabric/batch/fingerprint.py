@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from difffabric.batch.packing import is_key
+from difffabric.pytree import is_key
 
 
 def fingerprint(program: Callable[..., Any], *arguments: Any, besides: Any = ()) -> str:

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, Self
 
 import jax
 
+from difffabric.pytree import is_key
+
 
 class _Place(NamedTuple):
     table: str
@@ -52,7 +54,3 @@ class Packed:
             leaf = leaf.reshape(len(leaf), *shape)
             leaves.append(jax.random.wrap_key_data(leaf, impl=key_kind) if key_kind else leaf)
         return jax.tree.unflatten(self.structure, leaves)
-
-
-def is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

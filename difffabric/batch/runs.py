@@ -13,6 +13,7 @@ from jaxtyping import Array
 
 from difffabric.batch.sizing import width
 from difffabric.batch.spreading import lanes, spread, stack, unstack
+from difffabric.control.controller import Controller
 from difffabric.control.law import RateLaw
 from difffabric.control.setting import Setting
 from difffabric.engine import loop
@@ -34,6 +35,7 @@ class Run(NamedTuple):
     setting: Setting  # as `per_port` gives it
     seed: ArrayLike
     weights: Any = None  # for a gradient's loss
+    controller: Controller | None = None
 
 
 class Gradient(NamedTuple):
@@ -58,7 +60,8 @@ def run_many(
 def gradients(
     loss: Loss, runs: Sequence[Run], law: RateLaw, by: tuple[str, ...] = ("setting",)
 ) -> list[Gradient]:
-    """Of `loss(model, result, weights)`, by the `"setting"`, the `"law"`, or fields of the network.
+    """Of `loss(model, result, weights)`, by the `"setting"`, the `"law"`, the `"controller"`, or
+    fields of the network.
 
     Equal losses share a program. A run that lacks room is run again with more.
     """
@@ -79,16 +82,17 @@ def runs_at_once(run: Run, law: RateLaw, widest: int = _WIDEST) -> int:
 
 
 def _result(run: Run, law: RateLaw) -> Result:
-    return loop.run(run.model, run.setting, run.seed, law)
+    return loop.run(run.model, run.setting, run.seed, law, controller=run.controller)
 
 
 def _gradient(run: Run, law: RateLaw, loss: Loss, by: tuple[str, ...]) -> Gradient:
-    whole: dict[str, Any] = {"setting": run.setting, "law": law}
+    whole: dict[str, Any] = {"setting": run.setting, "law": law, "controller": run.controller}
 
     def of(varied: dict[str, Any]) -> tuple[Array, Result]:
         numbers, given = {k: v for k, v in varied.items() if k not in whole}, whole | varied
         model = run.model._replace(network=replace(run.model.network, **numbers))
-        result = loop.run(model, given["setting"], run.seed, given["law"], differentiable=True)
+        setting, law, controller = (given[name] for name in whole)
+        result = loop.run(model, setting, run.seed, law, differentiable=True, controller=controller)
         return loss(model, result, run.weights), result
 
     values = vars(run.model.network) | whole
@@ -131,7 +135,8 @@ def _by_shape(
     """Runs of one shape share a program. One compiles at a time, which bounds the memory."""
     groups, answers, shape_of = defaultdict(list), dict[int, Any](), _once_each(_shape)
     for place, run in enumerate(runs):
-        groups[shape_of(run.model), shape_of(run.setting), np.shape(run.weights)].append(place)
+        shapes = map(shape_of, (run.model, run.setting, run.controller))
+        groups[*shapes, np.shape(run.weights)].append(place)
 
     def run_together(places: list[int], shared: Any, width: int | None) -> None:
         def report(share: float) -> None:

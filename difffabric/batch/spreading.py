@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from difffabric.batch.packing import Packed, is_key
+from difffabric.batch.packing import Packed
 from difffabric.batch.processes import gathered, hand
 from difffabric.engine import compiling
 from difffabric.engine.compiling import on_cpu as on_cpu
+from difffabric.pytree import is_key
 
 Tree = Any
 _WIDEST = 4096  # members that an accelerator takes at once, or fewer if its memory runs out

@@ -11,6 +11,7 @@ import numpy as np
 
 from difffabric import units
 from difffabric.comparison.file_keys import with_key
+from difffabric.control.controller import Controller, check_controller
 from difffabric.control.law import RateLaw
 from difffabric.control.laws import EVERY_KNOB
 from difffabric.errors import InputError, at, unknown
@@ -43,9 +44,15 @@ class Variant(NamedTuple):
     scenario: Scenario
     tuned: bool | None  # None unless it is varied
     mode: str | RateLaw
+    controller: Controller | None
 
 
-def variants_of(inputs: Inputs, vary: Vary, mode: str | RateLaw = "sampled") -> list[Variant]:
+def variants_of(
+    inputs: Inputs,
+    vary: Vary,
+    mode: str | RateLaw = "sampled",
+    controller: Controller | None = None,
+) -> list[Variant]:
     """Each input under each combination of values, the last key changing fastest."""
     named = _named(inputs)
     axes = {_key(key): _listed(values) for key, values in vary.items()}
@@ -62,10 +69,12 @@ def variants_of(inputs: Inputs, vary: Vary, mode: str | RateLaw = "sampled") -> 
         changes = dict(zip(axes, values, strict=True))
         said = ", ".join(f"{key}={value}" for key, value in changes.items())
         own = changes.pop("law") if isinstance(changes.get("law"), RateLaw) else mode
+        steered = changes.pop("controller", controller)
         with at(said or name):
             scenario, tuned = _changed(source, changes), _answer(changes.get("tuned"))
+            check_controller(steered, scenario.step_us)
         shown = ", ".join(filter(None, (name * (len(named) > 1), said)))
-        variants.append(Variant(shown, scenario, tuned, own))
+        variants.append(Variant(shown, scenario, tuned, own, steered))
     laws = {each.scenario.setting.law for each in variants}
     if isinstance(mode, RateLaw) and ("law" in axes or len(laws) > 1):
         raise InputError(
@@ -77,7 +86,11 @@ def variants_of(inputs: Inputs, vary: Vary, mode: str | RateLaw = "sampled") -> 
 
 
 def _listed(values: Any) -> list[Any]:
-    return [values] if np.isscalar(values) or isinstance(values, RateLaw) else list(values)
+    return (
+        [values]
+        if np.isscalar(values) or isinstance(values, RateLaw | Controller)
+        else list(values)
+    )
 
 
 def _named(inputs: Inputs) -> dict[str, Input]:

@@ -80,6 +80,8 @@ class SmoothState(NamedTuple):
 class SmoothDctcp(AckClocked):
     """Each step takes its share of a round's expected cut and increase."""
 
+    mean_field = True
+
     def init(self, p: Setting, line_mbps: PerConnection) -> SmoothState:
         return SmoothState(line_mbps, jnp.ones_like(line_mbps))
 

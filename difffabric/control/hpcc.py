@@ -92,7 +92,7 @@ class Hpcc(AckClocked):
 class SmoothHpcc(Hpcc):
     """Each step moves the reference by its share of a round."""
 
-    smooth = True
+    smooth = mean_field = True
 
     def rounds(self, s: State, feedback: Feedback) -> tuple[Round, PerConnection]:
         return s.round, rounds_in_step(feedback, s.rate_mbps)

@@ -36,13 +36,11 @@ class Knob:
                 span = f"{low:g} to {high:g} {self.unit}".strip()
                 raise InputError(f"{self.name} = {value:g} is outside its range, {span}")
 
-    def snap(self, values: ArrayLike) -> np.ndarray:
+    def snap(self, values: ArrayLike, xp: Any = np) -> np.ndarray:
         """The nearest values that a device can hold."""
         low, high = np.divide(self.limits, self.grid).round(6)
-        steps = np.clip(
-            np.round(np.asarray(values, float) / self.grid), np.ceil(low), np.floor(high)
-        )
-        return np.round(steps * self.grid, 12)
+        steps = xp.round(xp.asarray(values, float) / self.grid).clip(np.ceil(low), np.floor(high))
+        return np.round(steps * self.grid, 12) if xp is np else steps * self.grid
 
 
 _TIMER = (1, 131_071)

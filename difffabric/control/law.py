@@ -1,24 +1,21 @@
 """The plug for a rate law: what it is shown, and what it must answer."""
 
-import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from difffabric.control.knobs import Knob
 from difffabric.control.nic import Behaviours
+from difffabric.pytree import Plug
 
 if TYPE_CHECKING:
     from difffabric.control.setting import Setting
 
 PerConnection = Float[Array, " connection"]
 Values = dict[str, float]  # where a setting differs from its law's defaults
-_TRACED = "_traced_attributes"
 
 
 class Hops(NamedTuple):
@@ -55,11 +52,12 @@ class Feedback(NamedTuple):
         return self.packets / self.burst_packets, self.burst_packets * log_unmarked
 
 
-class RateLaw(ABC):
+class RateLaw(Plug, ABC):
     """A congestion control. Its state is a pytree with connections on the last axis, a field
     `rate_mbps` and, if it bounds the unacknowledged bytes, a field `window_bytes`.
 
-    A `smooth` law is differentiable, and by default runs on a differentiable fabric. `knobs` are
+    A `smooth` law is differentiable, and its gradient is taken on a differentiable fabric.
+    `knobs` are
     its own, beyond DCQCN's: they live in a `Setting`, and are tuned like the others. The other
     attributes of the class say what it needs of the engine, and what it can do without.
 
@@ -68,6 +66,7 @@ class RateLaw(ABC):
     """
 
     smooth: ClassVar[bool] = True
+    mean_field: ClassVar[bool] = False  # it follows the mean of random marks, so they are blurred
     knobs: ClassVar[tuple[Knob, ...]] = ()
     telemetry: ClassVar[bool] = False  # it is shown each hop's load and queue
     fresh_rtt: ClassVar[bool] = False  # its round trip is worked out every step, not every fourth
@@ -75,10 +74,6 @@ class RateLaw(ABC):
     independent: ClassVar[bool] = False  # no connection's rate depends on another's state
     sleeps: ClassVar[bool] = False  # it is independent, and one long silent step equals many
     knobs_by_nic: ClassVar[bool] = False  # it takes knobs with a value for each connection
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
 
     def configure(self, setting: "Setting", nic: Behaviours) -> Any:
         """What the other methods are given. Work out here whatever a step does not change."""
@@ -106,35 +101,6 @@ class RateLaw(ABC):
         """The twin that gives gradients for a law that is not smooth, if it has one."""
         return None
 
-    def __eq__(self, other: object) -> bool:
-        (mine, structure), (theirs, like) = map(jax.tree.flatten, (self, other))
-        return operator.eq(structure, like) and all(map(np.array_equal, mine, theirs))
-
-    def __hash__(self) -> int:
-        return hash((type(self), self._flatten()[1]))
-
-    def __repr__(self) -> str:
-        shown = (f"{name}={value!r}" for name, value in vars(self).items() if name != _TRACED)
-        return f"{type(self).__qualname__}({', '.join(shown)})"
-
-    def _flatten(self) -> tuple[list[Any], Hashable]:
-        attributes = dict(sorted(vars(self).items()))
-        # JAX fills a pytree with placeholders, which must count as the arrays that they replace.
-        known = attributes.pop(_TRACED, ())
-        traced = tuple(
-            name for name, each in attributes.items() if name in known or _has_array(each)
-        )
-        plain = {name: each for name, each in attributes.items() if name not in traced}
-        values, structure = jax.tree.flatten(plain)
-        return [attributes[name] for name in traced], (traced, structure, tuple(values))
-
-    @classmethod
-    def _unflatten(cls, fixed: Any, arrays: Any) -> Self:
-        law, (traced, structure, values) = object.__new__(cls), fixed
-        vars(law).update(jax.tree.unflatten(structure, values), **{_TRACED: traced})
-        vars(law).update(zip(traced, arrays, strict=True))
-        return law
-
 
 class Law(NamedTuple):
     """A congestion control that a setting can name. Each is one module, listed in `laws.py`."""
@@ -152,7 +118,3 @@ class Law(NamedTuple):
 def usual_thresholds(host_gbps: float) -> Values:
     """Those of HPCC's run script."""
     return {"kmin_kb": 4 * host_gbps, "kmax_kb": 16 * host_gbps, "pmax": 0.2}
-
-
-def _has_array(value: Any) -> bool:
-    return any(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(value))

@@ -94,7 +94,7 @@ class Timely(AckClocked):
 class SmoothTimely(Timely):
     """The same rounds, with each choice between two cases blurred into a mix of them."""
 
-    smooth = True
+    smooth = mean_field = True
 
     def positive(self, value: PerConnection) -> PerConnection:
         return jax.nn.sigmoid(value / _SOFTNESS)

@@ -160,6 +160,7 @@ def begin(schedule: Schedule, state: State) -> Progress:
         unfinished=schedule.count,
         start=_not_yet(len(schedule.bytes)),
         finish=_not_yet(len(schedule.bytes)),
+        behind=None if state.senders.goes_on is None else jnp.zeros(len(schedule.bytes), bool),
     )
 
 
@@ -246,10 +247,27 @@ def post_ready(
         due=now + next_us * (1 - 2**-20),  # early by more than a long wait is rounded
         start=_noted(progress.start, message, posted, start),
     )
+    if progress.behind is not None:
+        state, progress = _note_succession(schedule, state, progress, message, posted, gate)
     if graph.routes:
         state = open_queue_pairs(network, state, posted[0] & fresh[0], paths)
     wait_us, bounds = ~local * jnp.where(wait_us < 0, 0, wait_us), jax.tree.map(_first, bounds)
     return post(network, state, Posts(posted, size, wait_us, bounds)), progress
+
+
+def _note_succession(
+    schedule: Schedule, state: State, progress: Progress, message: Array, posted: Array, gate: Array
+) -> tuple[State, Progress]:
+    """What `gradient/starts.py` asks, given each connection's next messages and their gates."""
+    assert progress.behind is not None
+    is_behind = (state.senders.waiting_bytes > 0) | (jnp.arange(len(posted)) > 0)[:, None]
+    behind = progress.behind.at[where_in(posted & is_behind, message)].set(True, **_DROP)
+    held = progress.chains.message
+    fed = take(schedule.feed_gate, take(schedule.first_feed, held))
+    feeds_next = ((fed == gate[0]) & (take(schedule.feed_count, held) > 0)).any(axis=0)
+    goes_on = feeds_next & (take(schedule.gate_size, gate[0]) == 1)
+    state = state.replace(senders=state.senders.replace(goes_on=goes_on))
+    return state, progress.replace(behind=behind)
 
 
 def over_fed_gates(

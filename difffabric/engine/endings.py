@@ -1,5 +1,9 @@
 """Whether a run has ended, and how. It is asked after each chunk of steps."""
 
+import operator
+from functools import reduce
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
@@ -31,7 +35,7 @@ def outcome(model: Model, run: Run, other_due: Time | None, is_whole: Bool[Array
         Outcome.STRANDED: _is_stranded(model, run, other_due) & links_settled,
         Outcome.WATCHDOG: _caught(network, run).any(),
         Outcome.FINISHED: is_over(state, progress),
-        Outcome.INVALID: jnp.isnan(state.rates.rate_mbps).any(),
+        Outcome.INVALID: _has_nan([state.rates.rate_mbps, run.steering and run.steering.answers]),
         Outcome.OVERFLOWED: progress is not None and progress.overflowed,
     }.items():
         found = jnp.where(holds, each, found)
@@ -54,6 +58,10 @@ def stuck_ports(network: Network, run: Run) -> Bool[Array, " port"]:
     """Those that are paused with bytes waiting; or those that a watchdog has caught."""
     caught = _caught(network, run)
     return jnp.where(caught.any(), caught, _is_held_up(run.state))
+
+
+def _has_nan(tree: Any) -> Bool[Array, ""]:
+    return reduce(operator.or_, (jnp.isnan(each).any() for each in jax.tree.leaves(tree)))
 
 
 def _caught(network: Network, run: Run) -> Bool[Array, "*port"]:

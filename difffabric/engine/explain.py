@@ -18,7 +18,7 @@ PLAIN: dict[int, str] = {
     ),
     Outcome.INVALID: (
         "the setting is invalid: a knob is outside its range, kmin_kb is above kmax_kb, "
-        "or the rate law gave a rate that is not a number"
+        "or the rate law or the controller gave a value that is not a number"
     ),
 }
 UNNAMED: dict[int, str] = {  # for a result of `run`, which knows no names

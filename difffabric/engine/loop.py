@@ -3,22 +3,25 @@
 from functools import partial
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool
 
+from difffabric.control.controller import Controller
 from difffabric.control.law import RateLaw
 from difffabric.control.laws import law_of
 from difffabric.control.setting import Setting
-from difffabric.engine import compiling, dispatch, endings
+from difffabric.engine import compiling, dispatch, endings, steering
 from difffabric.engine.clock import Time
 from difffabric.engine.dispatch import Graph
 from difffabric.engine.gradient import checkpointed, stable
+from difffabric.engine.gradient.bound import Bound
 from difffabric.engine.indexing import is_kept
 from difffabric.engine.initial import init
 from difffabric.engine.results import Result, summarize
-from difffabric.engine.series import recorded
+from difffabric.engine.series import recorded, with_knobs
 from difffabric.engine.step import step
 from difffabric.engine.types import (
     Gradient,
@@ -41,17 +44,19 @@ def run(
     exact: bool = False,
     series: Series | None = None,
     differentiable: bool | None = None,
+    controller: Controller | None = None,
 ) -> Result:
     """`simulate` for a built model, whose numbers may then be changed, batched or differentiated.
 
-    Pure, so it composes with `jit`, `vmap` and, on a differentiable fabric, `grad`.
+    Pure, so it composes with `jit`, `vmap` and, under a smooth law, `grad`.
     """
     law = law_of(mode, setting)
-    gradient = gradient_of(law, exact, differentiable)
-    if gradient is None and compiling.is_traced(model, setting, seed, law):
-        model, setting, law = checkpointed.refuse_gradient((model, setting, law))
-        return _one_by_one(model, setting, seed, law, series)
-    return _run(model, setting, seed, law, series, gradient=gradient)
+    inputs = model, setting, seed, law, series, controller
+    if (gradient := gradient_of(law, exact, differentiable)) or not compiling.is_traced(inputs):
+        return _run(*inputs, gradient=gradient)
+    if law.smooth and differentiable is None:
+        return _with_blurred_gradient(inputs)
+    return _one_by_one(*checkpointed.refuse_gradient(inputs))
 
 
 # `run` can be lowered and traced ahead of time, as any jitted function can.
@@ -62,7 +67,8 @@ vars(run).update(
 
 
 def gradient_of(law: RateLaw, exact: bool, differentiable: bool | None) -> Gradient | None:
-    if law.smooth if differentiable is None else differentiable:
+    """Of the fabric that gives a run's values, which for a mean-field law is the blurred one."""
+    if law.smooth and (exact or law.mean_field) if differentiable is None else differentiable:
         return "exact" if exact else "stable"
     return None
 
@@ -74,15 +80,28 @@ def _run(
     seed: ArrayLike,
     law: RateLaw,
     series: Series | None,
+    controller: Controller | None,
     gradient: Gradient | None,
 ) -> Result:
-    graph, begun = begin(model, setting, seed, law, gradient, series)
+    graph, begun = begin(model, setting, seed, law, gradient, series, controller)
     return summarize(model, graph, resume(model, graph, begun))
 
 
 @jax.jit
 def _one_by_one(*arguments: Any) -> Result:
     return compiling.one_by_one(partial(_run, gradient=None))(*arguments)
+
+
+@eqx.filter_custom_jvp
+def _with_blurred_gradient(inputs: tuple) -> Result:
+    """The sharp fabric's values, with the differentiable fabric's gradient."""
+    return _one_by_one(*inputs)
+
+
+@_with_blurred_gradient.def_jvp
+def _blurred_derivative(primals: tuple, tangents: tuple) -> tuple[Result, Result]:
+    _, moved = eqx.filter_jvp(lambda inputs: _run(*inputs, gradient="stable"), primals, tangents)
+    return _with_blurred_gradient(*primals), moved
 
 
 def begin(
@@ -92,6 +111,7 @@ def begin(
     law: RateLaw,
     gradient: Gradient | None,
     series: Series | None,
+    controller: Controller | None = None,
 ) -> tuple[Graph, Run]:
     """The clock starts with the first message, so that a later start changes nothing else."""
     network, schedule, graph = model.network, model.schedule, Graph.of(model)
@@ -110,10 +130,16 @@ def begin(
     state = state.replace(
         now=Time.of(first_us) + residual_us,
         part_tick=state.part_tick if schedule.most_feeds else None,
-        senders=state.senders.replace(bounds=schedule.bounds and state.senders.bounds),
+        senders=state.senders.replace(
+            bounds=schedule.bounds and state.senders.bounds,
+            goes_on=state.busy if gradient == "stable" and schedule.most_feeds else None,
+        ),
         gradient=gradient,
     )
-    progress, finish, totals = None, None, jnp.stack(state.totals)
+    progress, finish, steered, totals = None, None, None, jnp.stack(state.totals)
+    if controller:
+        state, steered = steering.begin(network, state, controller)
+        series = series and with_knobs(series, steered.answers)
     if schedule.sequenced:
         progress = dispatch.begin(schedule, state)
     else:
@@ -121,7 +147,9 @@ def begin(
     outcome = jnp.where(setting.is_valid(law.knobs), Outcome.RUNNING, Outcome.INVALID).astype(int)
     last = LastBytes(*[jnp.zeros(state.messages.stage.shape)] * 3) if gradient == "stable" else None
     stuck_us = None if network.watchdog_us is None else jnp.zeros(network.ports)
-    return graph, Run(state, progress, finish, totals, totals, outcome, series, last, stuck_us)
+    return graph, Run(
+        state, progress, finish, totals, totals, outcome, series, last, stuck_us, steered
+    )
 
 
 compiled_begin = compiling.jit(begin, static_argnames=("gradient",))
@@ -136,8 +164,10 @@ def resume(model: Model, graph: Graph, run: Run, until_steps: ArrayLike | None =
     """Go on to the end; or for a while, so that the host can report progress."""
     state, running = run.state, partial(_running, until_steps=until_steps)
     if state.differentiable and until_steps is None:
-        return checkpointed.while_loop(_running, _chunk, stable.unmoved, (model, graph), run)
-    narrows = state.law.sleeps and not (state.law.smooth or state.differentiable)
+        return checkpointed.while_loop(
+            _running, _chunk, stable.unmoved, Bound.of, (model, graph), run
+        )
+    narrows = state.law.sleeps and not (state.law.smooth or state.differentiable or run.steering)
     sizes = model.skipping.working_sets if narrows else ()
     return run_on_working_sets(running, _chunk, model, graph, run, sizes)
 
@@ -181,6 +211,9 @@ def _step(model: Model, graph: Graph, wakeup: Wakeup | None, run: Run) -> Run:
         most_ticks = jnp.minimum(
             most_ticks, dispatch.most_ticks(network, state, awaited, state.now)
         )
+    if steered := run.steering:
+        state, steered = steering.steer(network, state, steered)
+        most_ticks = jnp.minimum(most_ticks, steering.most_ticks(network, state, steered))
     goes_on = ~endings.is_over(state, progress)
     after, finished = step(network, state, most_ticks=most_ticks)
     if last:
@@ -191,6 +224,7 @@ def _step(model: Model, graph: Graph, wakeup: Wakeup | None, run: Run) -> Run:
         finish=run.finish and dispatch.note_lone_finishes(run.finish, finished, after.now),
         series=run.series and recorded(run.series, run.state, after, goes_on),
         last_bytes=last,
+        steering=steered,
     )
 
 

@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Int
 from difffabric.engine import dispatch, endings, explain
 from difffabric.engine.clock import Time
 from difffabric.engine.dispatch import Graph
-from difffabric.engine.gradient.stable import inherited_finish_us, latest
+from difffabric.engine.gradient.stable import latest
+from difffabric.engine.gradient.starts import inherited_finish_us
 from difffabric.engine.series import averaged
 from difffabric.engine.types import (
     NOT_YET,
@@ -191,6 +192,7 @@ def summarize(model: Model, graph: Graph, run: Run) -> Result:
     totals, is_stable = Totals(*run.totals), state.gradient == "stable"
     start, finish = dispatch.times(network, graph, run)
     finish_us = finish.total_us
+    paths = graph.paths if schedule.reopens else graph.paths.take(schedule.connection)
     if is_stable:
         finish_us = inherited_finish_us(schedule, start, finish, progress)
     last_us = latest(finish_us[:-1]) if is_stable else finish_us[:-1].max()
@@ -203,7 +205,6 @@ def summarize(model: Model, graph: Graph, run: Run) -> Result:
         outcome = jnp.where(lacks_rows, Outcome.OVERFLOWED, outcome)
     finished, is_real = outcome == Outcome.FINISHED, jnp.arange(schedule.messages) < schedule.count
 
-    paths = graph.paths if schedule.reopens else graph.paths.take(schedule.connection)
     on_wire = paths.on_wire(network) & (jnp.arange(len(finish_us)) < schedule.count)
     wire_bytes = on_wire * network.wire_bytes(schedule.bytes)
     ideal_us = wire_bytes / paths.slowest + paths.wires_us(network, wire_bytes) + network.startup_us

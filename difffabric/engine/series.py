@@ -3,6 +3,8 @@
 A run's length is not known in advance, so whenever it outgrows the rows, they are joined in pairs.
 """
 
+from collections.abc import Iterable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +23,12 @@ def blank(model: Model) -> Series:
     time_us = np.arange(1, rows + 1) * (float(model.network.step_us) * _FIRST_ROW)
     per_port, rates = np.zeros((rows, ports), np.float32), np.zeros((rows, connections), np.float32)
     columns = time_us, per_port, per_port, per_port, rates, np.zeros(rows)
-    return Series(*jax.device_put([each.astype(jnp.result_type(float)) for each in columns]))
+    arrays = jax.device_put([each.astype(jnp.result_type(float)) for each in columns])
+    return Series._make([*arrays, {}])
+
+
+def with_knobs(series: Series, names: Iterable[str]) -> Series:
+    return series._replace(knobs=dict.fromkeys(names, series.queue_kb))
 
 
 def reaching(series: Series, until_us: Scalar) -> Series:
@@ -31,7 +38,7 @@ def reaching(series: Series, until_us: Scalar) -> Series:
     def joined() -> Series:
         doublings = jnp.ceil(jnp.log2(until_us / series.time_us[-1])).clip(1, 31).astype(int)
         row = jnp.arange(rows) >> doublings
-        sums = (jnp.zeros_like(each).at[row].add(each) for each in series[1:])
+        sums = jax.tree.map(lambda each: jnp.zeros_like(each).at[row].add(each), series[1:])
         return Series(jnp.ldexp(series.time_us, doublings), *sums)
 
     return only_if(until_us > series.time_us[-1], joined, series)
@@ -58,10 +65,17 @@ def recorded(series: Series, before: State, after: State, goes_on: Array) -> Ser
     added = (
         rows.at[cells].add(more, mode="drop")
         for rows, cells, more in zip(
-            series[1:], (port, port, port, connection, row), sums, strict=True
+            series[1:-1], (port, port, port, connection, row), sums, strict=True
         )
     )
-    return Series(series.time_us, *added)
+    held = {
+        name: jnp.broadcast_to(after.control.setting[name], after.turn.shape)
+        for name in series.knobs
+    }
+    knobs = {
+        k: rows.at[row].add(held[k][:-1] * dt, mode="drop") for k, rows in series.knobs.items()
+    }
+    return Series._make([series.time_us, *added, knobs])
 
 
 def averaged(series: Series, model: Model, elapsed_us: Scalar) -> Series:
@@ -70,9 +84,11 @@ def averaged(series: Series, model: Model, elapsed_us: Scalar) -> Series:
     source = jnp.where(series.covered_us > 0, jnp.arange(rows), rows - 1)
     source = jax.lax.cummin(source, reverse=True)
     covered_us = jnp.maximum(series.covered_us, 1e-9)[source, None]
-    queue_kb, paused, gbps, rate_gbps = (sums[source] / covered_us for sums in series[1:-1])
+    queue_kb, paused, gbps, rate_gbps = (sums[source] / covered_us for sums in series[1:5])
+    held = jnp.minimum(source, jnp.where(series.covered_us > 0, jnp.arange(rows), 0).max())
+    knobs = {k: sums[held] / series.covered_us[held, None] for k, sums in series.knobs.items()}
     rate_gbps = rate_gbps[:, model.schedule.first.argsort()]
-    return Series(series.time_us, queue_kb, paused, gbps, rate_gbps, series.covered_us)
+    return Series(series.time_us, queue_kb, paused, gbps, rate_gbps, series.covered_us, knobs)
 
 
 def until(series: Series, elapsed_us: float) -> Series:

@@ -12,6 +12,7 @@ from difffabric.engine.gradient import stable
 from difffabric.engine.indexing import Tree, computed_once, kept
 from difffabric.engine.multipath import follow_routes
 from difffabric.engine.orders import Orders, give
+from difffabric.engine.stages.counters import count
 from difffabric.engine.stages.feedback import delay_feedback, mark, update_acks
 from difffabric.engine.stages.messages import end_messages
 from difffabric.engine.stages.nic import port_budgets, share_nic, stall_packets
@@ -41,7 +42,7 @@ def step(
     state, paused_share = _handed_on(pause(network, state, budget, sent, moved))
     state, marking = _handed_on(mark(network, state, budget, sent, moved))
     state, echo = _handed_on(delay_feedback(network, state))
-    state = react(network, stable.faded(state, dt), sent, echo, dt)
+    state = stable.faded(state, react(network, state, sent, echo, dt), dt)
     state = stall_packets(network, state, dt)
 
     more = Totals(
@@ -51,6 +52,7 @@ def step(
         marked_bytes=marking * moved.port_bytes,
         data_bytes=sent.port_bytes,
     )
+    state = count(network, state, more, echo, dt)
     is_calm = quiet.is_calm(network, moved, marking + paused_share)
     state = state.replace(
         totals=jax.tree.map(jnp.add, state.totals, more),

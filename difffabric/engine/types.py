@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from difffabric.control.controller import Controller
 from difffabric.control.law import RateLaw
 from difffabric.control.nic import Behaviours
 from difffabric.control.setting import Setting
@@ -351,6 +352,7 @@ class Senders(Pytree):
     rate: PerConnection  # in the last step
     bounds: Bounds | None  # of its last message
     stall: Stall | None
+    goes_on: Connections | None = None  # its next message waits for it alone; for a gradient
 
     @property
     def waiting_bytes(self) -> PerConnection:
@@ -486,6 +488,17 @@ class Totals(NamedTuple):
     data_bytes: PerPort  # that a NIC sent, headers included
 
 
+class Counters(NamedTuple):
+    """Each port's sums since a controller last read them."""
+
+    sent_bytes: PerPort
+    marked_bytes: PerPort
+    paused_us: PerPort
+    cnps: PerPort  # that a NIC received
+    rate_mbps_us: PerPort  # over a NIC's busy queue pairs
+    busy_us: PerPort  # likewise
+
+
 class PartTick(Pytree):
     """Where a step may be cut short."""
 
@@ -526,6 +539,7 @@ class State(Pytree):
     totals: Totals
     gradient: Gradient | None = static()  # None for a fabric that is not differentiable
     working_set: WorkingSet | None = None
+    counters: Counters | None = None  # under a controller
 
     @property
     def differentiable(self) -> bool:
@@ -647,6 +661,7 @@ class Progress(Pytree):
     unfinished: Count
     start: Time  # of each message
     finish: Time
+    behind: Bool[Array, " message"] | None  # it was posted behind unsent bytes; for a gradient
 
 
 class LastBytes(Pytree):
@@ -655,6 +670,20 @@ class LastBytes(Pytree):
     count: PerRow  # 0 until the message's first step
     timed_share: PerRow  # of those, the share that arrived before its last step
     shift_us: PerRow  # 0, with the gradient of their arrival times
+
+
+class Steering(Pytree):
+    """A controller, and its answers on their way to the devices."""
+
+    controller: Controller
+    memory: Any
+    setting: Setting  # with which the run began
+    answers: dict[str, Float[Array, "place *port"]]  # by knob, in a ring
+    answered: Count
+    applied: Count
+    last_reading: Time
+    next_reading: Time
+    next_action: Time
 
 
 class Series(NamedTuple):
@@ -666,6 +695,7 @@ class Series(NamedTuple):
     gbps: Float[Array, "row port"]
     rate_gbps: Float[Array, "row connection"]  # what the rate law allows; 0 while it is idle
     covered_us: Float[Array, " row"]  # by the steps that ended in the row
+    knobs: dict[str, Float[Array, "row port"]]  # those that a controller set
 
 
 class Outcome(IntEnum):
@@ -689,3 +719,4 @@ class Run(Pytree):
     series: Series | None
     last_bytes: LastBytes | None
     stuck_us: PerPort | None  # under a watchdog: for how long a switch's port has been paused
+    steering: Steering | None

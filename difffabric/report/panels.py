@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 
+import jax
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogFormatter, MaxNLocator
 from numpy.typing import ArrayLike
 
+from difffabric.control.knobs import THRESHOLDS
 from difffabric.engine.results import Result
 from difffabric.engine.types import Series
 from difffabric.report.canvas import AFTER, BEFORE, label, shortened
@@ -54,6 +56,20 @@ def pauses(axes: Axes, runs: Runs) -> None:
     if not any(run.paused_us > 0 for run in runs.values()):
         _say(axes, "no port was paused")
     _over_time(axes, runs, "Ports paused by PFC", "ports")
+
+
+def knob(name: str, axes: Axes, runs: Runs) -> None:
+    """What a controller set: a threshold at the hottest ports, or a knob of the busiest NICs."""
+    for _, _, run, time, series in _recorded(runs):
+        if name in THRESHOLDS:
+            ports = _top(run.port_mean_kb * _in_switch(run), _MOST_LINES)
+        else:
+            ports = _top(run.port_sent_bytes * ~_in_switch(run), _MOST_LINES)
+        for port in ports if name in series.knobs else ():
+            values = series.knobs[name][:, port]
+            axes.plot(time, values, label=_port_names(run)[port], linewidth=1.1)
+    _over_time(axes, runs, f"The controller's {name}", "")
+    axes.set_ylim(0, 1.05 * max(axes.dataLim.y1, 1e-9))
 
 
 def finishes(axes: Axes, runs: Runs) -> None:
@@ -104,7 +120,7 @@ def _recorded(runs: Runs) -> Iterator[tuple[str, str, Result, np.ndarray, Series
     per_unit, _ = _clock(runs)
     for name, colour, run in _coloured(runs):
         if run.series is not None:
-            series = Series(*map(np.asarray, run.series))  # type: ignore[arg-type]
+            series = jax.tree.map(np.asarray, run.series)
             yield name, colour, run, np.asarray(series.time_us) / per_unit, series
 
 

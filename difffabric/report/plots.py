@@ -1,5 +1,7 @@
 """What `.plot()` draws for a result, a scenario and a setting."""
 
+import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -32,18 +34,24 @@ _LOAD = LinearSegmentedColormap.from_list("load", ["#d5d9de", "#f2b134", "#b2182
 
 
 def plot_result(result: Result) -> Figure:
-    """Message times and the hottest ports; for a recorded run, queues, rates and pauses too."""
+    """Message times and the hottest ports; for a recorded run, queues, rates, pauses and the knobs
+    that a controller set.
+    """
     return plot_runs({"": result})
 
 
 def plot_runs(runs: panels.Runs) -> Figure:
     """One run, or two of the same scenario as before and after."""
-    views = [panels.finishes, panels.slowdowns, panels.hottest]
+    views: list[Any] = [panels.finishes, panels.slowdowns, panels.hottest]
     if all(run.series is not None for run in runs.values()):
         views = [panels.queues, panels.rates, panels.pauses, *views]
-    figure, axes = canvas(len(views) // 3, 3, panel_inches=(4.0, 3.2))
-    for view, each in zip(views, axes, strict=True):
+        answered = dict.fromkeys(k for run in runs.values() if run.series for k in run.series.knobs)
+        views += [partial(panels.knob, name) for name in answered]
+    figure, axes = canvas(math.ceil(len(views) / 3), 3, panel_inches=(4.0, 3.2))
+    for view, each in zip(views, axes, strict=False):
         view(each, runs)
+    for spare in axes[len(views) :]:
+        spare.remove()
     return figure
 
 

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
+from difffabric import batch
 from difffabric.batch.fingerprint import fingerprint
+from difffabric.control.controller import Controller
 from difffabric.control.knobs import KNOBS, THRESHOLDS, Knob
 from difffabric.control.law import RateLaw
 from difffabric.control.laws import EVERY_KNOB, LAW_KNOBS, law_of
@@ -18,7 +20,6 @@ from difffabric.diagnosis.jobs import Job, jobs_of
 from difffabric.engine import loop
 from difffabric.engine.build import build, per_port
 from difffabric.engine.padding import for_model
-from difffabric.engine.types import Model
 from difffabric.errors import InputError, warn
 from difffabric.scenario import Scenario, check_scenario
 from difffabric.simulation import Given, model_of, setting_of, under_law
@@ -43,6 +44,7 @@ class Plan:
     bases: dict[Any, Setting | str]  # presets stay names, since some depend on the buffer
     points: pd.DataFrame
     seeds: np.ndarray
+    controller: Controller | None = None
 
     @classmethod
     def of(
@@ -131,8 +133,8 @@ class Plan:
         numbers = pd.util.hash_pandas_object(self.points).to_numpy(), self.seeds, build(scenario)
         names = [*self.bases, *self.points], self.jobs, scenario.fabric.port_names
         return fingerprint(
-            lambda runs: [loop.run(*run) for run in runs],
-            [self._as_the_engine_takes(run) for run in by_law.values()],
+            lambda runs: [loop.run(**run) for run in runs],
+            [self._as_the_loop_takes(run) for run in by_law.values()],
             besides=(
                 numbers,
                 names,
@@ -141,10 +143,15 @@ class Plan:
             ),
         )
 
-    def _as_the_engine_takes(self, run: Run) -> tuple[Model, Setting, int, RateLaw]:
-        model = model_of(scenario := under_law(run.scenario, run.setting))
-        knobs = for_model(per_port(scenario, run.setting), model)
-        return model._replace(origin=None), knobs, run.seed, law_of(self.mode, run.setting)
+    def for_engine(self, run: Run) -> batch.Run:
+        scenario = under_law(run.scenario, run.setting)
+        model, setting = model_of(scenario, self.controller), per_port(scenario, run.setting)
+        return batch.Run(model, setting, run.seed, controller=self.controller)
+
+    def _as_the_loop_takes(self, run: Run) -> dict[str, Any]:
+        model, setting, seed, _, controller = self.for_engine(run)
+        given = {"seed": seed, "mode": law_of(self.mode, setting), "controller": controller}
+        return given | {"model": model._replace(origin=None), "setting": for_model(setting, model)}
 
     def _check(self, settings: Iterable[Setting]) -> None:
         """Meet a bad number now, not hours into the sweep."""

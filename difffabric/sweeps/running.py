@@ -4,6 +4,7 @@ import io
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -12,16 +13,17 @@ import pandas as pd
 
 from difffabric import batch
 from difffabric.batch.processes import all_have, by_first, first_says
+from difffabric.control.controller import Controller, check_controller
 from difffabric.control.law import RateLaw
 from difffabric.control.laws import law_of
 from difffabric.diagnosis.jobs import Job, times_us
-from difffabric.engine.build import build, per_port
+from difffabric.engine.build import build
 from difffabric.engine.results import SCALARS, Result
 from difffabric.engine.types import Outcome
 from difffabric.errors import InputError
 from difffabric.files import PathLike
 from difffabric.scenario import Scenario
-from difffabric.simulation import Report, model_of, under_law
+from difffabric.simulation import Report, under_law
 from difffabric.sweeps.axes import Grid, Ranges
 from difffabric.sweeps.file import SweepFile
 from difffabric.sweeps.plan import Plan, Run, Settings
@@ -42,6 +44,7 @@ def sweep(
     draws: int = 64,
     draw_seed: int = 0,
     mode: str | RateLaw = "sampled",
+    controller: Controller | None = None,
     results: bool = False,
     out: PathLike | None = None,
     force: bool = False,
@@ -51,6 +54,7 @@ def sweep(
 
     `settings` are `Setting`s, presets' names or dicts of knobs, in a list or by name; by default,
     the current one. `grid` gives values, and `sample` ranges, for knobs and fabric numbers.
+    A `controller` acts in every run, beginning from that run's setting.
     `seeds` is a count or a list. `results` adds each run's whole `Result` as a column.
     `out` is a CSV or Parquet file: a killed sweep goes on from where it was when called again.
     `progress` is called with the share that is done.
@@ -58,6 +62,8 @@ def sweep(
     if results and out is not None:
         raise InputError("a file holds no whole results: leave out `results` or `out`")
     plan = Plan.of(scenario, mode, settings, seeds, grid or {}, sample or {}, draws, draw_seed)
+    check_controller(controller, scenario.step_us)
+    plan = replace(plan, controller=controller)
     is_joined = jax.process_count() > 1
     fingerprint = plan.fingerprint() if is_joined or out is not None else ""
     if not all_have(fingerprint.encode()):
@@ -113,10 +119,7 @@ def _rows(plan: Plan, rows: np.ndarray, whole: bool, count: Report) -> pd.DataFr
 
     def run_under(law: str) -> None:
         own = {place: run for place, run in enumerate(runs) if run.setting.law == law}
-        jobs = [
-            batch.Run(model_of(run.scenario), per_port(run.scenario, run.setting), run.seed)
-            for run in own.values()
-        ]
+        jobs = [*map(plan.for_engine, own.values())]
         form, done = law_of(plan.mode, jobs[0].setting), len(results)
         found = batch.run_many(jobs, form, lambda share: count(done + share * len(own)), None)
         results.update(zip(own, found, strict=True))

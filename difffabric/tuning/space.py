@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self, get_args
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
@@ -17,6 +18,8 @@ from difffabric.scenario import Scenario
 
 Point = Float[np.ndarray, " coordinate"]
 Bounds = Mapping[str, tuple[float, float]]
+
+_OVERSHOOT = 0.02  # of a sigmoid past each end of a range, so that a knob can reach it and leave it
 
 
 class Axis(NamedTuple):
@@ -123,6 +126,31 @@ class Space:
         rates = [(value + a.shift) * a.span for a, value in zip(self.axes, values, strict=True)]
         return np.concatenate([*map(np.ravel, rates)])
 
+    def rounded(self, point: Any, xp: Any) -> Setting:
+        """On the grid, but for a value that rounds as today's does, with `decode`'s gradient."""
+        values = self._values(point, xp)
+        for knob, *_ in self.axes:
+            value, today = values[knob.name], self.base[knob.name]
+            plain = jax.lax.stop_gradient(value) if xp is jnp else value
+            held = knob.snap(plain, xp)
+            held = xp.where(abs(held - knob.snap(today)) < knob.grid / 2, today, held)
+            values[knob.name] = held + (value - plain)
+        return self._setting(values, xp)
+
+    def widened_to(self, setting: Setting) -> Self:
+        """With ranges that hold the setting's values, but for those that the user bounded."""
+        setting = regroup(
+            replace(setting, own=self.base.own | setting.own), self.scenarios, self.base.by
+        )
+        axes = [
+            a
+            if a.hard
+            else a._replace(low=np.minimum(a.low, value), high=np.maximum(a.high, value))
+            for a in self.axes
+            for value in [setting[a.knob.name]]
+        ]
+        return replace(self, axes=tuple(axes))
+
     def snap(self, point: Point) -> Setting:
         """The nearest setting that devices can hold."""
         return self._on_grid(self._values(np.clip(point, 0, 1), np))
@@ -208,6 +236,16 @@ class Space:
         if "kmin_kb" in values and "kmax_kb" in values:
             setting = _in_order(setting, False, xp)
         return self.put_back(setting, frozen, self.today, xp)
+
+
+def squashed(numbers: Any) -> Any:
+    """Any real numbers as places from 0 to 1. One beyond an end keeps its slope."""
+    place = (jax.nn.sigmoid(numbers) - _OVERSHOOT) / (1 - 2 * _OVERSHOOT)
+    return jax.lax.stop_gradient(place.clip(0, 1)) + (place - jax.lax.stop_gradient(place))
+
+
+def unsquashed(place: Any) -> Any:
+    return jax.scipy.special.logit(_OVERSHOOT + (1 - 2 * _OVERSHOOT) * place)
 
 
 def _in_order(setting: Setting, kmax_stands: bool, xp: Any) -> Setting:

@@ -47,7 +47,7 @@ def command(
 ) -> None:
     """Train INPUT's task on a real parameter server, with a Ray process for each worker."""
     from difffabric import load_job, sync
-    from difffabric.sync.learning.arrays import packed
+    from difffabric.array_files import packed
     from difffabric.sync.serving.ray_server import SHARING_A_GPU
 
     os.environ.update(SHARING_A_GPU | os.environ)  # the server's GPU may be a worker's too

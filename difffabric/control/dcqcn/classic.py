@@ -19,6 +19,8 @@ class State(NamedTuple):
 
 
 class Classic(Dcqcn):
+    mean_field = True
+
     def init(self, p: Parameters, line_mbps: PerConnection) -> State:
         return State(line_mbps, line_mbps, jnp.zeros_like(line_mbps) + p.first_alpha)
 

@@ -37,6 +37,8 @@ class Increases(NamedTuple):
 
 
 class Smooth(Dcqcn):
+    mean_field = True
+
     def init(self, p: Parameters, line_mbps: PerConnection) -> State:
         zero = jnp.zeros_like(line_mbps)
         phases = [zero] * PHASES

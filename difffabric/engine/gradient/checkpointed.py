@@ -27,6 +27,8 @@ Body = Callable[[Any, Any], Any]
 # Given a carry, and whether anything in `given` varies: its parts that vary only if they did at
 # the start. No derivative is carried for those.
 Unmoved = Callable[[Any, bool], Any]
+# Given the last carry, its slopes and the count of iterations: a `bound.Bound`, or None.
+Bounding = Callable[[Any, Any, Array], Any]
 
 _CHEAP_BYTES, _MOST_BYTES = 2**22, 2**29  # of all checkpoints; more than 32 only where cheap
 _REUSED_BYTES = 20 * 2**20  # malloc maps a much larger block anew, page by page, for every call
@@ -48,8 +50,10 @@ def _refuse(*_: Any) -> NoReturn:
     )
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def while_loop(going: Going, body: Body, unmoved: Unmoved, given: Any, carry: Any) -> Any:
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
+def while_loop(
+    going: Going, body: Body, unmoved: Unmoved, bounding: Bounding, given: Any, carry: Any
+) -> Any:
     """`carry = body(given, carry)` while `going(carry)`. Neither may close over a tracer."""
     return one_by_one(partial(_looped, going, body))(given, carry)
 
@@ -59,7 +63,9 @@ def _looped(going: Going, body: Body, given: Any, carry: Any) -> Any:
 
 
 @partial(while_loop.defjvp, symbolic_zeros=True)
-def _derivative(going: Going, body: Body, unmoved: Unmoved, primals: Any, tangents: Any) -> Any:
+def _derivative(
+    going: Going, body: Body, unmoved: Unmoved, bounding: Bounding, primals: Any, tangents: Any
+) -> Any:
     tangents = jax.tree.leaves(tangents, is_leaf=lambda leaf: isinstance(leaf, SymbolicZero))
     varies = [
         _is_float(leaf) and not isinstance(tangent, SymbolicZero)
@@ -73,8 +79,8 @@ def _derivative(going: Going, body: Body, unmoved: Unmoved, primals: Any, tangen
     count, store, ended = one_by_one(partial(_keeping, going, body))(*primals)
     moved = linear(
         partial(_forward, going, body, varies, moves),
-        partial(_backward, body, varies, moves),
-        (primals, count, store),
+        partial(_backward, body, bounding, varies, moves),
+        (primals, count, store, ended),
         [*compress(tangents, varies)],
         like=_chosen(ended, moves),
     )
@@ -105,8 +111,10 @@ def _forward(
     return jax.jvp(at_end, _chosen(primals, varies), tangents)[1]
 
 
-def _backward(body: Body, varies: list[bool], moves: list[bool], kept: Any, pulled: list) -> list:
-    (given, like), count, store = kept
+def _backward(
+    body: Body, bounding: Bounding, varies: list[bool], moves: list[bool], kept: Any, pulled: list
+) -> list:
+    (given, like), count, store, ended = kept
     first = len(jax.tree.leaves(given))
     varied = _chosen(given, varies[:first])
 
@@ -115,22 +123,30 @@ def _backward(body: Body, varies: list[bool], moves: list[bool], kept: Any, pull
         after = body(own, _filled(carry, _spread(moving, moves)))
         return _chosen(after, moves), after
 
-    def back(loop: tuple[Array, Store, list, list]) -> tuple[Array, Store, list, list]:
-        left, store, of_varied, of_carry = loop
+    def as_carry(slopes: list) -> Any:
+        return _shaped(like, [0.0 if each is None else each for each in _spread(slopes, moves)])
+
+    def back(loop: tuple[Array, Store, Any, list, list]) -> tuple[Array, Store, Any, list, list]:
+        left, store, bound, of_varied, of_carry = loop
         iteration, carry = store.nearest(left - 1, like)
         again = partial(varying, carry=carry)
         _, pull, after = jax.vjp(again, varied, _chosen(carry, moves), has_aux=True)
 
-        def pulled_back() -> tuple[Array, Store, list, list]:
-            more, of_before = pull(of_carry)
-            return iteration, store, jax.tree.map(jnp.add, of_varied, more), of_before
+        def pulled_back() -> tuple[Array, Store, Any, list, list]:
+            (more, of_before), then = pull(of_carry), bound
+            if bound:
+                slopes = as_carry(of_before), as_carry(of_carry)
+                then, held, more = bound.held((carry, after), slopes, more)
+                of_before = _chosen(held, moves)
+            return iteration, store, then, jax.tree.map(jnp.add, of_varied, more), of_before
 
-        def kept() -> tuple[Array, Store, list, list]:
-            return left, store.keep(iteration + 1, after), of_varied, of_carry
+        def kept() -> tuple[Array, Store, Any, list, list]:
+            return left, store.keep(iteration + 1, after), bound, of_varied, of_carry
 
         return jax.lax.cond(iteration == left - 1, pulled_back, kept)
 
-    begun = (count, store, jax.tree.map(jnp.zeros_like, varied), pulled)
+    bound = bounding(ended, as_carry(pulled), count)
+    begun = (count, store, bound, jax.tree.map(jnp.zeros_like, varied), pulled)
     *_, of_varied, of_carry = jax.lax.while_loop(lambda loop: loop[0] > 0, back, begun)
     return [*of_varied, *compress(_spread(of_carry, moves), varies[first:])]
 

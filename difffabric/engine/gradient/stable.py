@@ -13,36 +13,39 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array
 
-from difffabric.engine.clock import Time
 from difffabric.engine.indexing import Tree, kept, only_if, where
 from difffabric.engine.types import (
     Finished,
     History,
     LastBytes,
     PerMessage,
-    Progress,
     Run,
     Scalar,
-    Schedule,
     Stage,
     State,
 )
 
 MEMORY_US = 150.0  # of a change in a sender's rate
+_HELD = 1e-5  # of a rate in a microsecond; one that changes by less fades in proportion
 LAST_SHARE = 0.015  # of a message, whose mean arrival time stands for its finish
-_SOFTNESS = 0.1  # finishes within about this share of the time scale count as ties
+SOFTNESS = 0.1  # finishes within about this share of the time scale count as ties
 
 
-def faded(state: State, dt: Scalar) -> State:
+def faded(before: State, state: State, dt: Scalar) -> State:
     """An old change in a sender's rate counts for less than a new one.
 
     Senders and queues oscillate. The exact gradient remembers a change for ever, as a shift in the
     phase of that oscillation, and so follows the phase at which the run happens to end. Random
-    marks wash the phase out, so the sampled cost has no such ripples.
+    marks wash the phase out, so the sampled cost has no such ripples. A rate that a law holds has
+    no phase, and keeps its gradient.
     """
     if state.gradient != "stable":
         return state
     rate_mbps = state.rates.rate_mbps
+    if not state.law.mean_field:  # whose steady rate is the mean of ones that oscillate
+        dt = jnp.minimum(
+            dt, jnp.abs(rate_mbps - before.rates.rate_mbps) / (_HELD * rate_mbps + 1e-30)
+        )
     plain, kept = stop_gradient((rate_mbps, jnp.exp(-dt / MEMORY_US)))
     return eqx.tree_at(lambda s: s.rates.rate_mbps, state, plain + kept * (rate_mbps - plain))
 
@@ -79,7 +82,12 @@ def refreshed(
 def unmoved(run: Run, fabric_varies: bool) -> tuple[Any, ...]:
     """The parts of a run that have no gradient unless they had one at its start."""
     state, progress = run.state, run.progress
-    parts: list[Any] = [state.law, state.control, run.lost]
+    parts: list[Any] = [state.law, run.lost]
+    if steering := run.steering:
+        parts += [steering.controller, steering.setting, steering.last_reading]
+        parts += [steering.next_reading, steering.next_action]
+    else:
+        parts += [state.control]
     if is_stable := state.gradient == "stable":
         parts += [_taken_as_given(state), progress and (progress.chains, progress.opened)]
         parts += [progress and (progress.start, progress.due)]
@@ -115,39 +123,8 @@ def time_last_bytes(
     return last, Finished.of_rows(finished.slots.reshape(count.shape), after_us)
 
 
-def inherited_finish_us(
-    schedule: Schedule, start: Time, finish: Time, progress: Progress | None
-) -> PerMessage:
-    """The true derivative of a start time feeds back into the queues, and explodes along a chain
-    of messages. So the dynamics see each start as a constant, and a finish then inherits the
-    gradient of the finishes that it waited for, through a soft maximum.
-    """
-    own_us, gate = finish.total_us, schedule.gate
-    finish_us, start_us = stop_gradient((own_us, start.total_us))
-    opened = stop_gradient(progress.opened) if progress else Time.of(jnp.zeros(1))
-    earliest = Time.of(schedule.start_us) + schedule.start_residual_us
-    by_gate = opened[gate if progress else 0] + schedule.gap_us - earliest >= 0
-    due_us = jnp.where(by_gate, schedule.gap_us, schedule.start_us)
-    own_shift = own_us - finish_us + due_us - stop_gradient(due_us)  # 0, but with a gradient
-    if not schedule.most_feeds:
-        return finish_us + own_shift
-    feeding, fed, opened_us = schedule.feed_message, schedule.feed_gate, opened.total_us
-    scale_us = _SOFTNESS * (finish_us - start_us).max() + 1e-3
-    weight = jnp.exp(jnp.minimum(finish_us[feeding] - opened_us[fed], 0) / scale_us)
-    weight /= jnp.zeros_like(opened_us).at[fed].add(weight)[fed] + 1e-30
-    by_gate &= schedule.gate_size[gate] > 0
-
-    def feed(gate_shift: Array, each: tuple[Array, ...]) -> tuple[Array, None]:
-        fed, weight, own, waits, gate = each
-        return gate_shift.at[fed].add(weight * (own + waits * gate_shift[gate])), None
-
-    feeds = fed, weight, own_shift[feeding], by_gate[feeding], gate[feeding]
-    gate_shift, _ = jax.lax.scan(feed, jnp.zeros_like(opened_us), feeds)
-    return finish_us + own_shift + by_gate * gate_shift[gate]
-
-
 def latest(finish_us: PerMessage) -> Scalar:
     """The maximum, with a gradient that is shared among near ties."""
     plain = stop_gradient(finish_us)
-    weight = jax.nn.softmax(plain / (_SOFTNESS * jnp.abs(plain).max() + 1e-3))
+    weight = jax.nn.softmax(plain / (SOFTNESS * jnp.abs(plain).max() + 1e-3))
     return plain.max() + weight @ (finish_us - plain)

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 
+from difffabric.engine.gradient.starts import withhold
 from difffabric.engine.indexing import kept, only_if, segment_max, segment_sum, take
 from difffabric.engine.stages import pfc
 from difffabric.engine.types import (
@@ -99,6 +100,8 @@ def share_nic(network: Network, state: State, budget: Budget) -> tuple[State, Se
     waiting = senders.waiting_bytes
     ran_dry = (active_us > 0) & (rate * active_us >= waiting)
     sent = jnp.where(ran_dry, waiting, rate * active_us)
+    if senders.goes_on is not None:
+        state, sent = withhold(state, sent, ran_dry)
     most_turn = 4 * jnp.maximum(budget.capacity - budget.ack_bytes, 0) / dt + 1
     senders = senders.replace(
         sent_bytes=jnp.where(ran_dry, senders.posted_bytes, senders.sent_bytes + sent),

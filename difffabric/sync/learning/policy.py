@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from difffabric.array_files import filled, packed, unpacked
 from difffabric.errors import InputError, at
 from difffabric.files import PathLike, read_bytes
 from difffabric.sync.env.cluster import MAX_WORKERS
@@ -16,7 +17,6 @@ from difffabric.sync.env.ledger import Decision, Ledger
 from difffabric.sync.learning import release_0_1, rlp
 from difffabric.sync.learning.actions import Action, Actions
 from difffabric.sync.learning.agent import Agent
-from difffabric.sync.learning.arrays import filled, packed, unpacked
 from difffabric.sync.serving.server import Server
 from difffabric.writing import write_bytes
 

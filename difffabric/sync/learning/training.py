@@ -15,6 +15,7 @@ from flax import nnx
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from difffabric import batch
+from difffabric.array_files import filled, packed, unpacked
 from difffabric.batch.fingerprint import fingerprint
 from difffabric.batch.processes import all_have, by_first
 from difffabric.control.setting import Setting
@@ -27,7 +28,6 @@ from difffabric.sync.env.ledger import Ledger, Rule
 from difffabric.sync.learning.across_jobs import AcrossJobs, by_shape
 from difffabric.sync.learning.actions import NAMED, Actions
 from difffabric.sync.learning.agent import Agent
-from difffabric.sync.learning.arrays import filled, packed, unpacked
 from difffabric.sync.learning.codesign import CoDesign
 from difffabric.sync.learning.learner import Learner, Tally
 from difffabric.sync.learning.policy import Policy

@@ -9,8 +9,8 @@ import safetensors.numpy
 from jaxtyping import PyTree
 from safetensors import SafetensorError
 
-from difffabric.batch.packing import is_key
 from difffabric.errors import InputError
+from difffabric.pytree import is_key
 
 VERSION = 1
 
@@ -46,7 +46,7 @@ def filled(template: PyTree, arrays: dict[str, np.ndarray]) -> PyTree:
         ]
         if [leaf.shape for leaf in leaves] == [like.shape for like in named.values()]:
             return jax.tree.unflatten(jax.tree.structure(template), leaves)
-    raise InputError("its arrays do not fit these features, actions and Q-network")
+    raise InputError("its arrays do not fit the network that is to take them")
 
 
 def plain(leaf: Any) -> np.ndarray:
