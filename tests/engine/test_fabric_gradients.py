@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from compiles import quick_jit
+from gradient_dependent import chains
 
 from difffabric import Scenario, Setting, Traffic, build, run
 from difffabric.fabric import star
@@ -74,6 +75,17 @@ def test_under_pfc_the_stable_gradient_has_the_sampled_slopes():
     for weights, true in zip(np.eye(3)[:2], sampled, strict=False):
         ours = stable_slopes(weights, model, setting)
         assert ours == pytest.approx(true, rel=0.25, abs=0.05 * float(abs(true).max()))
+
+
+@pytest.mark.parametrize("preset", ["pfc-only", "hpcc"])
+def test_a_delay_counts_once_along_chains_that_share_a_port(preset):
+    scenario = Scenario(star(5, buffer_bytes=2 * 2**20), chains(2, 12, seed=0), nic="connectx")
+    model, setting = build(scenario), Setting.preset(preset, scenario)
+    size = np.eye(INPUTS)[0] / 5
+    up, down = (figures(1 + step, model, setting, "sampled")[0] for step in (size, -size))
+    by_size, by_speed, *_ = stable_slopes(np.eye(3)[0], model, setting)
+    assert by_size == pytest.approx(float(up - down) / 0.4, rel=0.35)
+    assert by_speed < 0
 
 
 @pytest.mark.parametrize("preset", ["hpcc", "dcqcn-2015", "simai-window", "meta"])

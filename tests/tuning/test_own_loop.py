@@ -15,7 +15,8 @@ from tuning_support import incast
 
 import difffabric
 from difffabric import InputError, NeuralLaw, RateLaw, Setting, simulate
-from difffabric.tuning import Unconstrained, check_gradient, train_law
+from difffabric.control.laws import LAW_PRESETS
+from difffabric.tuning import Unconstrained, check_gradient, log_cost, train_law
 
 
 def test_any_numbers_are_a_valid_setting_and_a_setting_comes_back():
@@ -24,6 +25,34 @@ def test_any_numbers_are_a_valid_setting_and_a_setting_comes_back():
         setting = Setting.from_dict(knobs.rounded(numbers).to_dict())
         assert setting.kmin_kb <= setting.kmax_kb
     assert knobs.rounded(knobs.encode(incast().setting)) == incast().setting
+
+
+@pytest.mark.parametrize("by", ["fabric", "port"])
+@pytest.mark.parametrize("preset", LAW_PRESETS["dcqcn"])
+def test_a_loop_starts_from_the_very_setting_at_the_ends_of_ranges_and_beyond_them(preset, by):
+    scenario = difffabric.load("incast", setting=preset)
+    knobs = Unconstrained.of(scenario, by=by)
+    numbers = knobs.encode(scenario.setting)
+    assert not knobs.space.changed(knobs.rounded(numbers))
+    slopes = jax.grad(lambda x: sum(knobs.rounded(x)[k].sum() for k in knobs.space.names))(numbers)
+    assert (slopes > 0).all()  # so every knob can move
+
+
+def test_another_setting_that_no_numbers_give_is_refused_by_its_knob():
+    with pytest.raises(InputError, match="ai_mbps lies outside"):
+        Unconstrained.of(incast()).encode(incast().setting.replace(ai_mbps=90_000))
+
+
+@pytest.mark.slow
+def test_the_loss_has_the_sampled_value_and_the_smooth_gradient():
+    scenario = incast()
+    value, slopes = jax.value_and_grad(lambda s: log_cost(scenario, s, seed=2))(scenario.setting)
+    costs = [simulate(scenario, seed=seed).cost_us for seed in range(8, 12)]
+    assert np.exp(value) == pytest.approx(np.mean(costs), rel=1e-3)
+    smooth = jax.grad(lambda s: jnp.log(simulate(scenario, s, mode="smooth").cost_us))
+    expected = smooth(scenario.setting)
+    assert slopes.increase_timer_us == pytest.approx(float(expected.increase_timer_us), rel=1e-3)
+    assert slopes.increase_timer_us > 0
 
 
 @pytest.mark.slow
@@ -109,7 +138,7 @@ def test_training_finds_the_fair_share_of_four_senders():
     adam = optax.adam(optax.linear_schedule(0.2, 0.01, 40), b1=0.5)
     with compilations() as compiled:
         law, history = train_law(OneRate(0.0), [incast()], steps=40, batch_size=1, optimizer=adam)
-    assert compiled.count("jit(_block)") == 1
+    assert compiled.count("jit(_block)") == 2  # a run, and a gradient
     assert np.exp(law.log_share) == pytest.approx(1 / 4, rel=0.1)
     assert history.iloc[0] == 0 and history.iloc[-1] < -0.4
 
@@ -120,6 +149,14 @@ def test_the_neural_law_has_a_thousand_parameters_and_slows_down_on_marks():
     assert sum(map(np.size, jax.tree.leaves(law))) > 1000
     marking, deaf = (simulate(incast(), each, mode=law) for each in ("cumulus", "pfc-only"))
     assert marking.finished and marking.queue_delay_us < deaf.queue_delay_us / 2
+
+
+@pytest.mark.slow
+def test_a_training_that_diverges_returns_the_best_law_before_that():
+    law, history = train_law(
+        OneRate(0.0), [incast()], steps=3, batch_size=1, optimizer=optax.scale(np.nan)
+    )
+    assert law.log_share == 0 and np.isinf(history.iloc[-1])
 
 
 def test_a_law_with_no_arrays_is_sent_to_tune():
