@@ -111,11 +111,10 @@ def _train(
         results = batch.run_many(under(trained, runs), law or trained)
         pairs = zip(runs, results, strict=True)
         figures = np.array([measure(run.model, each, wanted.customs) for run, each in pairs])
-        loss = losses(figures, wanted.customs) @ wanted.weights
-        is_invalid = [
-            each.outcome == Outcome.INVALID for each in results
-        ]  # such a run ends at once
-        return np.where(is_invalid, np.inf, loss), [each.elapsed_us for each in results]
+        loss = np.nan_to_num(losses(figures, wanted.customs)) @ wanted.weights
+        # An invalid run ends at once, and so would seem the best.
+        loss[[each.outcome == Outcome.INVALID for each in results]] = np.inf
+        return loss, [each.elapsed_us for each in results]
 
     def slopes(trained: Any, runs: list[batch.Run]) -> list[Any]:
         loss, form = WeightedLoss(wanted.customs), differentiable_form(law) if law else trained

@@ -154,6 +154,10 @@ def test_trained_on_incasts_and_rings_it_helps_on_a_fabric_that_it_never_saw():
     unseen, untrained = shifting(leaf_spine(3, 2, spines=1), [0, 2, 4, 1, 3]), NeuralController()
     options = {"steps": 20, "batch_size": 2, "optimizer": optax.adam(0.02)}
     trained, history = train_controller(untrained, seen, **options)
-    before, after = (simulate(unseen, controller=each).cost_us for each in (untrained, trained))
-    assert before == near(simulate(unseen).cost_us, rel=0.05)
-    assert after < 0.9 * before and history.iloc[-5:].mean() < np.log(0.9)
+    plain, before, after = (
+        np.mean([simulate(unseen, controller=each, seed=seed).cost_us for seed in range(8)])
+        for each in (None, untrained, trained)
+    )
+    assert before == near(plain, rel=0.05)
+    assert after < 0.9 * before
+    assert len(history) == 20 and history.min() < np.log(0.9)

@@ -16,9 +16,13 @@ def swing(given, carry):
     return left - 1, jnp.stack([angle + given * speed, speed])
 
 
+def no_bound(*_):
+    return None
+
+
 def looped(given, start, steps):
     going, unmoved = lambda carry: carry[0] > 0, lambda carry, given_varies: ()
-    return checkpointed.while_loop(going, swing, unmoved, given, (steps, start))[1][0]
+    return checkpointed.while_loop(going, swing, unmoved, no_bound, given, (steps, start))[1][0]
 
 
 def scanned(given, start, steps):

@@ -1,5 +1,6 @@
 """The command's runs and the tuner's are padded to one of a few sizes."""
 
+import jax
 import numpy as np
 import pytest
 import small
@@ -27,7 +28,7 @@ def test_padding_changes_no_array_and_a_larger_incast_compiles_no_loop():
     padded, plain = watched(scenario), simulate(scenario, record=True)
     for name in ("finish_us", "ideal_us", "port_peak_kb", "port_marks", "cost_us"):
         np.testing.assert_allclose(getattr(padded, name), getattr(plain, name), rtol=1e-3)
-    for ours, theirs in zip(padded.series, plain.series, strict=True):
+    for ours, theirs in zip(*map(jax.tree.leaves, (padded.series, plain.series)), strict=True):
         assert ours.shape == theirs.shape
         np.testing.assert_allclose(ours.sum(axis=0), theirs.sum(axis=0), rtol=0.01)
 

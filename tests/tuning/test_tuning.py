@@ -366,7 +366,7 @@ def test_ctrl_c_does_not_wait_for_a_compilation(command, tmp_path):
     program = (
         "import signal, threading; from difffabric import cli; from difffabric.engine import loop\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it\n"
-        "def compile(*_): print('stuck', flush=True); threading.Event().wait()\n"
+        "def compile(*_, **__): print('stuck', flush=True); threading.Event().wait()\n"
         "loop.run = loop.compiled_begin = compile; cli.main()"
     )
     arguments = [sys.executable, "-c", program, command, "incast", "--out", tmp_path / "out"]
