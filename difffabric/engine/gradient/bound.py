@@ -8,10 +8,12 @@ doubled for that chunk alone. That effect is seldom truly more than the loss its
 the slopes are scaled down, and the bound is halved.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from difffabric.engine.types import Count, Run, Scalar
@@ -49,22 +51,20 @@ class Bound(NamedTuple):
         """`runs` and `slopes` are from before a chunk and after it, and `more` is what it added to
         the slopes by the model. The answer has the next bound, and the first and last within this.
         """
-        (slope, later), moving = slopes, (_finite(_moving(run)) for run in runs)
-        moved = jax.tree.map(lambda a, b: jnp.abs(b - a) + jnp.abs(a) / self.chunks, *moving)
-        by_knob = jax.tree.map(
-            lambda knob, now, then: jnp.abs(jnp.sum(knob * (now - then))),
-            _finite(_knobs(runs[0])),
-            *map(_knobs, slopes),
-        )
-        effect = jnp.stack([_effect(moved, _moving(slope)), *jax.tree.leaves(by_knob)]).max()
+        (slope, later), (start, end) = slopes, runs
+        was, now, by_state = _flat([_moving(each) for each in (start, end, slope)])[1]
+        leaf, (knobs, *by_knob) = _flat([_knobs(each) for each in (start, slope, later)])
+        was, now, knobs = (jnp.where(jnp.isfinite(each), each, 0) for each in (was, now, knobs))
+        of_state = (jnp.abs(by_state) * (jnp.abs(now - was) + jnp.abs(was) / self.chunks)).sum()
+        of_knobs = jnp.zeros(leaf.max(initial=0) + 1).at[leaf].add(knobs * jnp.subtract(*by_knob))
+        effect = jnp.maximum(of_state, jnp.abs(of_knobs).max())
         share = jnp.where(effect <= self.most, 1, jnp.nan_to_num(self.most / effect))
 
         def scaled(tree: Any) -> Any:
-            return jax.tree.map(lambda each: jnp.where(share > 0, share * each, 0), tree)
+            return _each_slope(lambda each: jnp.where(share > 0, share * each, 0), tree)
 
         def with_added_scaled(now: Any, before: Any) -> Any:
-            added = scaled(jax.tree.map(jnp.subtract, now, before))
-            return jax.tree.map(jnp.add, before, added)
+            return _each_slope(lambda now, before: before + scaled(now - before), now, before)
 
         state, steering = slope.state, slope.steering
         state = state.replace(**{name: scaled(getattr(state, name)) for name in _LOOPS})
@@ -90,14 +90,22 @@ def _knobs(run: Run) -> Any:
     return state.law, (steering.controller, steering.setting) if steering else state.control
 
 
-def _finite(tree: Any) -> Any:
-    """With 0 for flags, counts, keys and infinities, which have no slope."""
+def _each_slope(function: Callable[..., Array], *trees: Any) -> Any:
+    return jax.tree.map(lambda *x: function(*x) if isinstance(x[0], jax.Array) else 0.0, *trees)
 
-    def of(leaf: Array) -> Any:
-        is_float = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
-        return jnp.where(jnp.isfinite(leaf), leaf, 0) if is_float else 0.0
 
-    return jax.tree.map(of, tree)
+def _flat(trees: list[Any]) -> tuple[np.ndarray, list[Array]]:
+    """Each tree as one vector, and each entry's leaf, since a sum by leaf would compile a kernel.
+
+    The last tree holds slopes. Leaves that have none are left out.
+    """
+    leaves = zip(*map(jax.tree.leaves, trees), strict=True)
+    kept = [each for each in leaves if isinstance(each[-1], jax.Array)]
+    vectors = [
+        jnp.concatenate([jnp.zeros(0), *(each[n].ravel() for each in kept)])
+        for n in range(len(trees))
+    ]
+    return np.arange(len(kept)).repeat([each[0].size for each in kept]), vectors
 
 
 def _effect(changes: Any, slopes: Any) -> Array:
