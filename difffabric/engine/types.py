@@ -610,7 +610,7 @@ class Echo(Pytree):
     """The ACKs and ECN marks that reach each sender."""
 
     acknowledged: PerConnection  # as a rate
-    marked: PerConnection  # the probability that they were marked
+    marked: PerConnection  # the probability that they were marked; 0 where DCQCN is turned off
     rtt_us: PerConnection
 
 

@@ -113,7 +113,8 @@ class Plan:
             return scenario, replace(setting, **knobs)  # ten times quicker, and runs are short
 
         for index, seed in zip(points.tolist(), self.seeds[seeds].tolist(), strict=True):
-            yield Run(*point(index), seed)
+            scenario, setting = point(index)
+            yield Run(under_law(scenario, setting), setting, seed)
 
     def table(self) -> pd.DataFrame:
         """What tells the runs apart: the setting's name, the numbers that differ, and the seed."""
@@ -144,8 +145,8 @@ class Plan:
         )
 
     def for_engine(self, run: Run) -> batch.Run:
-        scenario = under_law(run.scenario, run.setting)
-        model, setting = model_of(scenario, self.controller), per_port(scenario, run.setting)
+        model = model_of(run.scenario, self.controller)
+        setting = per_port(run.scenario, run.setting)
         return batch.Run(model, setting, run.seed, controller=self.controller)
 
     def _as_the_loop_takes(self, run: Run) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from difffabric.engine.types import Outcome
 from difffabric.errors import InputError
 from difffabric.files import PathLike
 from difffabric.scenario import Scenario
-from difffabric.simulation import Report, under_law
+from difffabric.simulation import Report
 from difffabric.sweeps.axes import Grid, Ranges
 from difffabric.sweeps.file import SweepFile
 from difffabric.sweeps.plan import Plan, Run, Settings
@@ -114,7 +114,7 @@ def _chunks(plan: Plan, rows: np.ndarray, short: bool) -> Iterator[np.ndarray]:
 
 def _rows(plan: Plan, rows: np.ndarray, whole: bool, count: Report) -> pd.DataFrame:
     """The figures of some of the plan's runs."""
-    runs = [run._replace(scenario=under_law(run.scenario, run.setting)) for run in plan.runs(rows)]
+    runs = [*plan.runs(rows)]
     results: dict[int, Result] = {}
 
     def run_under(law: str) -> None:

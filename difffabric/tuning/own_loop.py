@@ -82,7 +82,7 @@ class Unconstrained:
         """The arguments are those of `tune`. Other knobs keep the scenario's values."""
         check_scenario(scenario)
         space = Space.of([scenario], knobs=knobs, bounds=bounds, by=by, own=law_of(mode).knobs)
-        return cls(space.widened_to(scenario.setting))
+        return cls(space.widened())
 
     @property
     def names(self) -> list[str]:

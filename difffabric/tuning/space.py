@@ -137,19 +137,14 @@ class Space:
             values[knob.name] = held + (value - plain)
         return self._setting(values, xp)
 
-    def widened_to(self, setting: Setting) -> Self:
-        """With ranges that hold the setting's values, but for those that the user bounded."""
-        setting = regroup(
-            replace(setting, own=self.base.own | setting.own), self.scenarios, self.base.by
-        )
-        axes = [
-            a
-            if a.hard
-            else a._replace(low=np.minimum(a.low, value), high=np.maximum(a.high, value))
-            for a in self.axes
-            for value in [setting[a.knob.name]]
-        ]
-        return replace(self, axes=tuple(axes))
+    def widened(self) -> Self:
+        """With ranges that hold today's values, but for those that the user bounded."""
+
+        def holding(axis: Axis) -> Axis:
+            value = self.base[axis.knob.name]
+            return axis._replace(low=np.minimum(axis.low, value), high=np.maximum(axis.high, value))
+
+        return replace(self, axes=tuple(each if each.hard else holding(each) for each in self.axes))
 
     def snap(self, point: Point) -> Setting:
         """The nearest setting that devices can hold."""

@@ -14,7 +14,6 @@ def count(network: Network, state: State, more: Totals, heard: Echo, dt: Scalar)
         return state
     control, busy_us = state.control, state.busy * dt
     cnp_rate = heard.acknowledged / network.packet_bytes * heard.marked
-    cnp_rate = cnp_rate if control.notified is None else cnp_rate * control.notified
     cnp_rate *= cnp_share(network, state, cnp_rate)
     if network.behaviours.limits_cnps:
         cnp_rate /= 1 + cnp_rate * control.cnp_gap_us

@@ -134,9 +134,10 @@ def delay_feedback(network: Network, state: State) -> tuple[State, Echo]:
     lag = jnp.minimum(_in_ticks(network, _return_us(network, state)), history.lag + 1)
     delivered, acknowledged = history.delivered.read(history.now, lag, each)
     is_own = lag <= history.now - history.opened  # and not an earlier queue pair's
+    marked, notified = 1 - reduce(mul, 1 - marks), state.control.notified
     echo = Echo(
         acknowledged=is_own * acknowledged * (1 + history.lag - lag),
-        marked=1 - reduce(mul, 1 - marks),
+        marked=marked if notified is None else marked * notified,
         rtt_us=state.paths.rtt_us + state.acks.wait_us + waits.total_us,
     )
     history = history.replace(marking=marking, delivered=delivered, lag=lag, waits=waits)

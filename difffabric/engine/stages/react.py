@@ -19,17 +19,15 @@ from difffabric.engine.types import (
 
 def react(network: Network, state: State, sent: Sent, heard: Echo, dt: Scalar) -> State:
     packet_rate, nic_port = heard.acknowledged / network.packet_bytes, state.paths.data[0]
-    notified = state.control.notified
-    marked = heard.marked if notified is None else heard.marked * notified
     feedback = Feedback(
         elapsed_us=dt,
         packets=packet_rate * dt,
-        marked=marked,
+        marked=heard.marked,
         sent_bytes=sent.bytes,
         rtt_us=heard.rtt_us,
         line_mbps=state.paths.line_mbps,
         uniform=_uniform(state),
-        cnp_share=cnp_share(network, state, packet_rate * marked),
+        cnp_share=cnp_share(network, state, packet_rate * heard.marked),
         nic_port=take(state.working_set.ports, nic_port) if state.working_set else nic_port,
         burst_packets=state.history.waits.burst_packets,
         packet_bytes=network.packet_bytes,
