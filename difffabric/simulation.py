@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -83,10 +84,12 @@ def simulate(
         graph, run = loop.compiled_begin(bare, knobs, seed, law, kind, rows, controller)
         return _watched(bare, graph, run, progress)
 
-    result = once()
-    while not (is_traced := isinstance(result.outcome, Tracer)) and _lacks_room(result):
-        model = enlarged(model)
+    is_composed = compiling.is_traced(knobs, seed, law, controller)  # the caller's program decides
+    with nullcontext() if is_composed else compiling.device_for(model.schedule.connections):
         result = once()
+        while not (is_traced := isinstance(result.outcome, Tracer)) and _lacks_room(result):
+            model = enlarged(model)
+            result = once()
     if result.series and not is_traced:
         result = result.replace(series=series.until(result.series, float(result.elapsed_us)))
     if model.origin:

@@ -8,6 +8,7 @@ With no accelerator it runs on the CPU, which checks the script and shows nothin
 import argparse
 import json
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pandas as pd
 from benchmark_process import python
@@ -15,6 +16,7 @@ from benchmark_process import python
 PROBES = Path(__file__).resolve().with_name("benchmark_probes.py")
 TESTS = ("tests/batch", "tests/engine/test_step.py", "tests/engine/test_pfc.py")
 ONE_CORE = {"cores": slice(1), "JAX_PLATFORMS": "cpu"}
+SHARED = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # among the tests' processes
 CASE = "reference/all-to-all-16"
 
 
@@ -23,7 +25,7 @@ def probe(*arguments, **where):
 
 
 def tests(_):
-    return python("-m", "pytest", "-q", "--numprocesses=0", *TESTS).printed.decode()[-200:]
+    return python("-m", "pytest", "-q", *TESTS, **SHARED).printed.decode()[-200:]
 
 
 def widths(given):
@@ -36,22 +38,34 @@ def widths(given):
     return table.assign(times_a_core=table["runs_a_second"] / table["runs_a_second"].iloc[0])
 
 
-def gradient(_):
-    return pd.DataFrame(
-        {"device": probe("gradient", CASE), "one core": probe("gradient", CASE, **ONE_CORE)}
-    ).T
+def alone(_):
+    """What a lone run's step and a gradient take on each, which `compiling.device_for` rests on."""
+    uses = {name: ("a_step", name) for name in ("all-to-all", "dense-1024", "all-to-all-256")}
+    uses["a gradient"] = "gradient", CASE
+    rows = {}
+    for name, use in uses.items():
+        figure = "gradient_ms" if "gradient" in use else "step_us"
+        both = probe(*use)[figure], probe(*use, **ONE_CORE)[figure]
+        rows[f"{name}, {figure}"] = dict(zip(("device", "one core"), both, strict=True))
+    return pd.DataFrame(rows).T
 
 
 def commands(_):
-    uses = {"tune": ("tune", "incast"), "sync train": ("sync", "train", "rlp-paper")}
-    return pd.Series({k: python("-m", "difffabric", *each).seconds for k, each in uses.items()})
+    """Seconds, with nothing cached."""
+    with TemporaryDirectory() as folder:
+        uses = {
+            "tune": ("tune", "incast"),
+            "sweep": ("sweep", "all-to-all", "--seeds", "4096", "--out", f"{folder}/a.csv"),
+            "sync train": ("sync", "train", "rlp-paper", "--out", f"{folder}/policy"),
+        }
+        return pd.Series({k: python("-m", "difffabric", *v).seconds for k, v in uses.items()})
 
 
-PARTS = {each.__name__: each for each in (tests, widths, gradient, commands)}
+PARTS = {each.__name__: each for each in (tests, widths, alone, commands)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--widths", nargs="+", type=int, default=[16, 256, 4096])
+    parser.add_argument("--widths", nargs="+", type=int, default=[256, 4096, 16384])
     parser.add_argument("--only", nargs="+", choices=PARTS, default=[*PARTS])
     given = parser.parse_args()
     print(probe("platform"))

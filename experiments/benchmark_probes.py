@@ -131,6 +131,15 @@ def wide(folder, width, order=None):
     }
 
 
+def a_step(example):
+    """Of one run, on the default device."""
+    scenario = difffabric.load(example)
+    model = difffabric.build(scenario)
+    timed(lambda: difffabric.run(model._replace(limit_us=0 * model.limit_us), scenario.setting))
+    run_s, result = timed(lambda: difffabric.run(model, scenario.setting))
+    return {"step_us": 1e6 * run_s / int(result.steps)}
+
+
 def smooth_cost(scenario):
     return lambda setting: difffabric.simulate(scenario, setting, mode="smooth").cost_us
 

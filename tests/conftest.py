@@ -20,6 +20,15 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in ("test_notebooks.py", "test_paths.py"))
 
 
+@pytest.fixture
+def on_cores():
+    """For what holds on a CPU alone, on a machine that has an accelerator too."""
+    import jax
+
+    with jax.default_device("cpu"):
+        yield
+
+
 @pytest.fixture(scope="session")
 def reference():
     """The folder of packet-level reference cases."""

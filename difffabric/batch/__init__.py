@@ -1,6 +1,6 @@
 """Many runs on cores, devices and machines."""
 
-from difffabric.batch.runs import Run, gradients, run_many, runs_at_once
+from difffabric.batch.runs import Run, gradients, run_many
 from difffabric.batch.sizing import width
 from difffabric.batch.spreading import lanes, on_cpu, spread, stack, take
 
@@ -10,7 +10,6 @@ __all__ = [
     "lanes",
     "on_cpu",
     "run_many",
-    "runs_at_once",
     "spread",
     "stack",
     "take",

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from difffabric.control.law import RateLaw
 from difffabric.control.setting import Setting
 from difffabric.engine import loop
 from difffabric.engine.build import enlarged
+from difffabric.engine.compiling import device_for
 from difffabric.engine.padding import for_model, restored, to_fabric_ports
 from difffabric.engine.results import Result
 from difffabric.engine.types import Model, Outcome
@@ -53,7 +55,8 @@ def run_many(
     An accelerator takes up to `widest` at once, and always as many, so that one program compiles.
     With None it takes as many as there are, or as fit.
     """
-    results = _with_room(_result, runs, law, progress, widest, cost=1)
+    with _device_for(runs, together=1 if widest else len(runs)):
+        results = _with_room(_result, runs, law, progress, widest, cost=1)
     return [restored(result, run.model) for result, run in zip(results, runs, strict=True)]
 
 
@@ -65,7 +68,8 @@ def gradients(
 
     Equal losses share a program. A run that lacks room is run again with more.
     """
-    found = _with_room(_gradient, runs, law, None, _WIDEST, cost=GRADIENT_RUNS, loss=loss, by=by)
+    with _device_for(runs, together=1):
+        found = _with_room(_gradient, runs, law, None, _WIDEST, GRADIENT_RUNS, loss=loss, by=by)
     for gradient, run in zip(found, runs, strict=True):
         if "setting" in by and run.model.origin:
             gradient.by["setting"] = jax.tree.map(
@@ -74,7 +78,11 @@ def gradients(
     return found
 
 
-def runs_at_once(run: Run, law: RateLaw, widest: int = _WIDEST) -> int:
+def _device_for(runs: Sequence[Run], together: int) -> AbstractContextManager[Any]:
+    return device_for(max((run.model.schedule.connections for run in runs), default=0), together)
+
+
+def _runs_at_once(run: Run, law: RateLaw, widest: int) -> int:
     """How many such runs each device takes at once."""
     return width(
         lambda: loop.state_shapes(run.model, for_model(run.setting, run.model), law), widest
@@ -155,7 +163,7 @@ def _by_shape(
 
     for places in groups.values():
         first = runs[places[0]]
-        at_once = widest and max(runs_at_once(first, law, widest) // cost, 1)
+        at_once = widest and max(_runs_at_once(first, law, widest) // cost, 1)
         is_shared = not widest and all(runs[place].model is first.model for place in places)
         run_bytes = 4 * sum(map(np.size, jax.tree.leaves(first[is_shared:])))
         most = max(_STACK_BYTES // run_bytes, (at_once or 1) * len(lanes()))

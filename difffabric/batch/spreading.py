@@ -20,7 +20,7 @@ from difffabric.engine.compiling import on_cpu as on_cpu
 from difffabric.pytree import is_key
 
 Tree = Any
-_WIDEST = 4096  # members that an accelerator takes at once, or fewer if its memory runs out
+_WIDEST = 16384  # members that an accelerator takes at once, or fewer if its memory runs out
 
 
 def spread(

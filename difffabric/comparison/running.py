@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import pandas as pd
 
@@ -23,7 +22,7 @@ from difffabric.simulation import Report, model_of
 from difffabric.tuning import tuner
 
 MAX_SEEDS = 1000
-_AT_ONCE = 16  # draws, or more on accelerators; each has a model of its own in memory
+_AT_ONCE = 16  # draws; each has a model of its own in memory
 _TUNING_SHARE = 0.9  # of a tuned variant's time
 
 
@@ -83,7 +82,7 @@ def over_draws(
     controller: Controller | None = None,
 ) -> pd.DataFrame:
     """A row for each seed and job. Each seed has other marks, and another ECMP hash."""
-    parts = np.array_split(seeds, math.ceil(len(seeds) / _at_once(scenario, mode)))
+    parts = np.array_split(seeds, math.ceil(len(seeds) / _AT_ONCE))
     steps = _Steps(lambda done, _: report(done), "", 0, 1)
     rows: list[dict[str, Any]] = []
     for place, part in enumerate(parts):
@@ -109,12 +108,6 @@ class _Steps(NamedTuple):
         return first, self._replace(
             start=self.start + first.length, length=self.length - first.length
         )
-
-
-def _at_once(scenario: Scenario, mode: str | RateLaw) -> int:
-    setting, law = per_port(scenario, scenario.setting), law_of(mode, scenario.setting)
-    width = batch.runs_at_once(batch.Run(model_of(scenario), setting, 0), law, MAX_SEEDS)
-    return max(width * jax.device_count(), _AT_ONCE)
 
 
 def _rows(

@@ -14,7 +14,7 @@ from difffabric.control.nic import Nic
 from difffabric.control.setting import Setting
 from difffabric.engine import padding
 from difffabric.engine.chains import Durations
-from difffabric.engine.compiling import on_cpu, to_device
+from difffabric.engine.compiling import to_device
 from difffabric.engine.network import network_of, with_trunks
 from difffabric.engine.paths import paths_of
 from difffabric.engine.schedule import schedule_of, with_more_room
@@ -95,7 +95,7 @@ def on_host(scenario: Scenario, pooled: bool = True) -> Model:
         limit_us += _LEAST_LIMIT_US + max((change.at_us for change in fabric.schedule), default=0)
     schedule = schedule_of(traffic, queue_pair, times, float(network.step_us), pooled)
     slots: tuple[Slots, ...] = ()
-    if forwarding is None and on_cpu():
+    if forwarding is None:
         slots = slots_for(traffic, schedule, routes, times.alone_us, network)
     hosts: Any = np.asarray(len(fabric.hosts))
     limit: Any = np.asarray(min(limit_us, MAX_TIME_US), float)

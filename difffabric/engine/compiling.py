@@ -4,6 +4,7 @@ import ctypes
 import platform
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, wraps
 from typing import Any
 
@@ -26,6 +27,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     # Sums by port would otherwise add in any order, and a seed would not give one answer.
     "gpu": {"xla_gpu_exclude_nondeterministic_ops": True},
 }
+_WORTH_A_DEVICE = 2**14  # connections that each core would have to step
+_CORES_BESIDE = 16  # not this machine's count, since all the processes of a job must choose alike
 _SLOW = (
     "runs are several times slower under this JAX, unless difffabric.use_cache() is called before "
     "JAX computes anything; or use Python 3.12"
@@ -40,6 +43,17 @@ def backend() -> str:
 
 def on_cpu() -> bool:
     return backend() == "cpu"
+
+
+def device_for(connections: int, runs: int = 1) -> AbstractContextManager[Any]:
+    """Where so many runs are quickest, unless the caller has chosen a device. An accelerator's step
+    takes 80 us however little it holds, so small work stays on the cores beside it.
+    """
+    platforms = jax.config.jax_platforms or "cpu"
+    if jax.default_device.value or on_cpu() or "cpu" not in platforms:
+        return nullcontext()
+    is_small = connections * max(runs / _CORES_BESIDE, 1) < _WORTH_A_DEVICE
+    return jax.default_device("cpu" if is_small else backend())
 
 
 def options() -> dict[str, Any]:

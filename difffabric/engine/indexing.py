@@ -95,7 +95,8 @@ def segment_sum(index: Array, values: Array, size: int) -> Array:
     """The sum of the values at each index."""
     values = jnp.broadcast_to(values, index.shape)
     if _is_dense(index, size):
-        return _by_segment(index, values, size).sum(axis=0)
+        members = jax.nn.one_hot(index.ravel(), size, dtype=values.dtype)
+        return jnp.dot(values.ravel(), members, precision="highest")
     return add_at(jnp.zeros(size, values.dtype), index, values)
 
 
@@ -103,21 +104,16 @@ def segment_max(index: Array, values: Array, size: int) -> Array:
     """The largest of the values at each index, or 0 if that is more."""
     values = jnp.broadcast_to(values, index.shape)
     if _is_dense(index, size):
-        return _by_segment(index, values, size).max(axis=0, initial=0)
+        members = index.reshape(-1, 1) == jnp.arange(size)
+        return jnp.where(members, values.reshape(-1, 1), 0).max(axis=0, initial=0)
     return jnp.zeros(size, values.dtype).at[index.ravel()].max(values.ravel(), **_IN_BOUNDS)
 
 
 def _is_dense(index: Array, size: int) -> bool:
     """A GPU's scatter sorts its values, so as to add them in one order, which takes many kernels.
-    A small table of every value by every segment takes one, and is never stored.
+    A small table of every value by every segment takes one, and under `vmap` is a matrix product.
     """
     return not on_cpu() and index.size * size <= _MOST_DENSE
-
-
-def _by_segment(index: Array, values: Array, size: int) -> Array:
-    # Never so. But comparisons that may differ by run are not stored, which saves a kernel.
-    index = jnp.where(values == -jnp.inf, -1, index)
-    return jnp.where(index.reshape(-1, 1) == jnp.arange(size), values.reshape(-1, 1), 0)
 
 
 class Table(Pytree):

@@ -13,7 +13,7 @@ from difffabric.control.controller import Controller
 from difffabric.control.law import RateLaw
 from difffabric.control.laws import law_of
 from difffabric.control.setting import Setting
-from difffabric.engine import compiling, dispatch, endings, steering
+from difffabric.engine import compiling, dispatch, endings, steering, turns
 from difffabric.engine.clock import Time
 from difffabric.engine.dispatch import Graph
 from difffabric.engine.gradient import checkpointed, stable
@@ -34,6 +34,7 @@ from difffabric.engine.types import (
 from difffabric.engine.working_set import Wakeup, run_on_working_sets
 
 CHUNK = 32  # steps between two looks at whether the run has ended
+_FILLS_A_DEVICE = 2**18  # connections of the runs that an accelerator steps at once
 
 
 def run(
@@ -167,8 +168,11 @@ def resume(model: Model, graph: Graph, run: Run, until_steps: ArrayLike | None =
         return checkpointed.while_loop(
             _running, _chunk, stable.unmoved, Bound.of, (model, graph), run
         )
+    if not compiling.on_cpu() and until_steps is None:
+        at_once = max(_FILLS_A_DEVICE // len(state.delivered), 1)
+        return turns.while_loop(_running, _chunk, (model, graph), run, at_once)
     narrows = state.law.sleeps and not (state.law.smooth or state.differentiable or run.steering)
-    sizes = model.skipping.working_sets if narrows else ()
+    sizes = model.skipping.working_sets if narrows and compiling.on_cpu() else ()
     return run_on_working_sets(running, _chunk, model, graph, run, sizes)
 
 

@@ -165,8 +165,9 @@ class Network(Pytree):
 
     def wire_bytes(self, payload_bytes: Array) -> Array:
         """A message's size with its packets' headers."""
-        packets = jnp.maximum(jnp.ceil(payload_bytes / self.payload_bytes), 1)
-        return payload_bytes + packets * self.header_bytes
+        packets = jnp.round(payload_bytes / self.payload_bytes)  # a GPU's quotient is not exact
+        packets += packets * self.payload_bytes < payload_bytes
+        return payload_bytes + jnp.maximum(packets, 1) * self.header_bytes
 
     def on_ports(self, ports: Int[Array, " port"]) -> Self:
         """With only these of its ports."""

@@ -18,6 +18,7 @@ from difffabric.control.law import RateLaw
 from difffabric.control.laws import law_of
 from difffabric.diagnosis.jobs import Job, times_us
 from difffabric.engine.build import build
+from difffabric.engine.compiling import device_for
 from difffabric.engine.results import SCALARS, Result
 from difffabric.engine.types import Outcome
 from difffabric.errors import InputError
@@ -68,7 +69,10 @@ def sweep(
     fingerprint = plan.fingerprint() if is_joined or out is not None else ""
     if not all_have(fingerprint.encode()):
         raise InputError("the processes were given different sweeps; give each the same input")
-    with nullcontext() if out is None else SweepFile(out, fingerprint, force) as file:
+    with (
+        nullcontext() if out is None else SweepFile(out, fingerprint, force) as file,
+        device_for(build(scenario).schedule.connections, len(plan) // jax.process_count()),
+    ):
         return _table(plan, file, results, progress)
 
 

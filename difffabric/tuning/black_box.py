@@ -53,7 +53,7 @@ def evolution(search: Search, starts: Sequence[Setting]) -> None:
     from scipy.optimize import Bounds, differential_evolution
 
     losses, space = _losses(search, "evolution"), search.space
-    members = search.random.random((2 * _POPULATION * search.budget.breadth, space.size))
+    members = search.random.random((2 * _POPULATION, space.size))
     members[: len(starts)] = [space.encode(each) for each in starts]
     with suppress(_SpentError):
         differential_evolution(
@@ -73,7 +73,7 @@ def random_search(search: Search, starts: Sequence[Setting]) -> None:
     losses = _losses(search, "random")
     with suppress(_SpentError):
         while True:
-            losses(search.random.random((_POPULATION * search.budget.breadth, search.space.size)))
+            losses(search.random.random((_POPULATION, search.space.size)))
 
 
 def _losses(search: Search, stage: str) -> Callable[[Any], Any]:
@@ -110,8 +110,8 @@ def _cma(
         "maxstd": 0.35,
     }
     usual = _POPULATION if search.left > 8 * _POPULATION else _POPULATION // 2
-    usual = usual if len(centre) <= 20 else 4 + int(3 * np.log(len(centre)))  # Hansen's default
-    options["popsize"] = usual * search.budget.breadth
+    hansens = 4 + int(3 * np.log(len(centre)))
+    options["popsize"] = usual if len(centre) <= 20 else hansens
     padded = np.pad(centre, (0, len(centre) < 2), constant_values=0.5)  # it needs two coordinates
     strategy = cma_strategy(padded.clip(0.01, 0.99), sigma, search.random, **options)
     while search.left > 0:

@@ -33,7 +33,7 @@ def descend(search: Search, starts: Sequence[Setting], candidates: float) -> Non
     """
     space, budget = search.space, search.budget
     iterates = candidates / (1 + budget.gradient_cost * (1.5 if search.problem.guards else 1))
-    count = int(np.clip(iterates // _MOST_STEPS, 2 * budget.breadth, 8 * budget.breadth))
+    count = int(np.clip(iterates // _MOST_STEPS, 2, 8))
     points = np.resize([*map(space.encode, starts)], (count, space.size))
     points[len(starts) :] += _noise(search, _SCATTER, count - len(starts[:count]))
     mean, square = np.zeros_like(points), np.zeros_like(points)

@@ -20,27 +20,21 @@ Progress = Callable[[float, str], None]  # told the share that is done, and the 
 
 # For a candidate's rough time, how many a search scores.
 _CANDIDATE_S, _CANDIDATES = (0.004, 0.1, 1.0, 10.0), (1000, 145, 70, 24)
-_ROUND_RUNS = 96  # that a CPU makes between two decisions of an optimizer
 
 
 class Budget(NamedTuple):
-    """Counted in candidates, each of which meets every case once.
-
-    An accelerator makes as many rounds as a CPU, with `breadth` times the candidates in each.
-    """
+    """Counted in candidates, each of which meets every case once."""
 
     candidates: float
     gradient_cost: float = 1.0
-    breadth: int = 1
 
     @classmethod
-    def of(cls, problem: Problem, draws: Sequence[Draw], effort: float, width: int = 1) -> Self:
-        """`draws` has one of each case, and `width` is how many runs go at once."""
+    def of(cls, problem: Problem, draws: Sequence[Draw], effort: float) -> Self:
+        """`draws` has one of each case."""
         seconds = sum(each.seconds.sum() for each in draws)
         count = effort * np.exp(np.interp(np.log(seconds), *np.log([_CANDIDATE_S, _CANDIDATES])))
         gradient_s = GRADIENT_RUNS * draws[0].seconds[heaviest_part(problem.cases[0], draws[0])]
-        breadth = max(width // _ROUND_RUNS, 1)
-        return cls(breadth * count, gradient_s / seconds, breadth)
+        return cls(count, gradient_s / seconds)
 
 
 class Candidate(NamedTuple):

@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from difffabric import batch
 from difffabric.batch.spreading import run_concurrently
 from difffabric.control.knobs import THRESHOLDS
 from difffabric.control.law import RateLaw
@@ -21,7 +20,7 @@ from difffabric.tuning.black_box import BASELINES, polish
 from difffabric.tuning.choice import choose
 from difffabric.tuning.conditions import Condition
 from difffabric.tuning.descent import descend
-from difffabric.tuning.evaluation import compile_gradients, draw, for_engine
+from difffabric.tuning.evaluation import compile_gradients, draw
 from difffabric.tuning.objectives import Limits, Objective, ObjectiveSpec
 from difffabric.tuning.problem import Problem
 from difffabric.tuning.search import Budget, Progress, Search, best_of, distinct
@@ -140,9 +139,7 @@ def begin(
         report(0, FIRST_STAGE)
         draws = draw(problem, [*range(count)] * _SAMPLES, random)
         samples = [draws[first : first + count] for first in range(0, len(draws), count)]
-        run = batch.Run(draws[0].models[0], for_engine(problem, problem.scenarios[0], None), 0)
-        width = 1 if method == "annealing" else batch.runs_at_once(run, problem.law)
-        budget = Budget.of(problem, samples[0], effort, width)
+        budget = Budget.of(problem, samples[0], effort)
         search = Search(problem, space, samples, budget, random, report, on_best, began)
         search.score(distinct([*map(space.adopt, starts)]), "start", 0)
         if descends:

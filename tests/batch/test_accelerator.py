@@ -9,7 +9,7 @@ from sync_support import tiny_job
 from difffabric import InputError, batch, build, simulate, sync
 from difffabric.batch import runs, sizing
 from difffabric.control.dcqcn.sampled import Sampled
-from difffabric.engine import indexing, loop
+from difffabric.engine import compiling, indexing, loop, turns
 from difffabric.engine.results import summarize
 from difffabric.sync.learning import training
 from difffabric.sync.learning.agent import Agent
@@ -96,3 +96,41 @@ def test_the_default_device_and_not_the_best_one_chooses_the_program(monkeypatch
     for device in ("cpu", cpu := jax.devices("cpu")[0]):
         with jax.default_device(device):
             assert batch.on_cpu() and {*batch.lanes()} == {cpu}
+
+
+@pytest.mark.parametrize(
+    ("connections", "runs", "device"),
+    [(240, 1, "cpu"), (2565, 16, "cpu"), (240, 4096, "gpu"), (65_280, 1, "gpu")],
+)
+def test_small_work_stays_on_the_cores_unless_a_device_is_chosen(
+    monkeypatch, connections, runs, device
+):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with compiling.device_for(connections, runs):
+        assert compiling.backend() == device
+    for chosen in ("cpu", "gpu"):
+        with jax.default_device(chosen), compiling.device_for(connections, runs):
+            assert compiling.backend() == chosen
+
+
+@pytest.mark.parametrize("at_once", [1, 3, 20])
+def test_members_that_take_turns_end_as_they_would_alone(at_once):
+    def halved(start, by):
+        carry = {"value": start, "count": np.int32(0), "least": np.float32(1), "start": start}
+
+        def body(by, carry):
+            return carry | {"value": carry["value"] / by, "count": carry["count"] + 1}
+
+        return turns.while_loop(lambda c: c["value"] > c["least"], body, by, carry, at_once)
+
+    counts = np.array([5, 0, 9, 1, 9, 3, 2])
+    ended = jax.vmap(halved, (0, None))(2.0**counts, 2.0)
+    assert (ended["count"] == counts).all() and (ended["start"] == 2.0**counts).all()
+    both = jax.vmap(jax.vmap(halved, (0, None)), (None, 0))(2.0**counts, np.array([2.0, 4.0]))
+    assert (both["count"] == np.stack([counts, np.ceil(counts / 2)])).all()
+
+
+def test_a_message_of_whole_packets_has_no_packet_more():
+    network, packets = build(small.incast()).network, np.arange(1, 4000)
+    sizes = jax.jit(network.wire_bytes)(np.stack([1000.0 * packets, 1000.0 * packets + 1]))
+    assert (sizes == np.stack([1048 * packets, 1048 * packets + 49])).all()

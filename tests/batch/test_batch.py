@@ -27,6 +27,7 @@ def test_members_come_back_in_order_at_any_width(width):
     assert answer["count"].tolist() == list(range(7))
 
 
+@pytest.mark.usefixtures("on_cores")
 def test_a_new_batch_size_or_shared_value_compiles_nothing():
     with compilations() as first:
         batch.spread(halvings, powers(4), 1.0, by=4)
@@ -54,6 +55,7 @@ def test_threads_keep_the_callers_precision():
         assert (batch.spread(jnp.add, np.full(3, 1e-12), 1.0) == 1 + 1e-12).all()
 
 
+@pytest.mark.usefixtures("on_cores")
 def test_progress_rises_to_one():
     seen = []
     batch.spread(halvings, powers(4), 1.0, progress=seen.append)

@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from enum import IntEnum
-from typing import NamedTuple, Self
+from functools import wraps
+from typing import Any, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -15,11 +17,14 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from difffabric.batch.spreading import on_cpu, spread, stack, take
+from difffabric.engine.compiling import device_for
 from difffabric.sync.env import job as env
 from difffabric.sync.env.job import Job, State
 from difffabric.sync.env.ledger import Decision, Ledger, Rule
+from difffabric.sync.env.networks.fabric_network import FabricNetwork
 from difffabric.sync.env.protocols import Protocol
 
+Answer = TypeVar("Answer")
 TUNING_EPISODES = 64
 _CHUNK = 20  # pushes
 _WIDTH = 512  # runs that an accelerator takes at once
@@ -130,11 +135,25 @@ def run(job: Job, rule: Rule, key: PRNGKeyArray, give_up_ms: float | Array = np.
     return Outcome(time_ms, state.reached, state.diverged, sums[0].astype(int), mix)
 
 
+def on_its_device(function: Callable[..., Answer]) -> Callable[..., Answer]:
+    """For a function of a job, or of several. A fabric's steps go where those are quickest."""
+
+    @wraps(function)
+    def placed(job: Job | Sequence[Job], *arguments: Any, **named: Any) -> Answer:
+        networks = [each.network for each in ([job] if isinstance(job, Job) else job)]
+        sizes = [len(each.paths.rtt_us) for each in networks if isinstance(each, FabricNetwork)]
+        with device_for(max(sizes)) if sizes else nullcontext():
+            return function(job, *arguments, **named)
+
+    return placed
+
+
 def run_all(job: Job, rule: Rule, keys: PRNGKeyArray) -> Outcome:
     """A run for each key, on every core and device."""
     return run_entrants(job, [Entrant(rule, float(job.task.learning_rate))], keys)[0]
 
 
+@on_its_device
 def run_entrants(
     job: Job, entrants: Sequence[Entrant], keys: PRNGKeyArray, give_up_ms: ArrayLike = np.inf
 ) -> list[Outcome]:

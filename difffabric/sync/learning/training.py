@@ -18,7 +18,7 @@ from difffabric.errors import InputError, unknown, warn
 from difffabric.files import PathLike
 from difffabric.sync.env import episode
 from difffabric.sync.env import job as env
-from difffabric.sync.env.episode import TUNING_EPISODES, Outcome, Purpose
+from difffabric.sync.env.episode import TUNING_EPISODES, Outcome, Purpose, on_its_device
 from difffabric.sync.env.job import Job
 from difffabric.sync.env.ledger import Ledger, Rule
 from difffabric.sync.env.networks.fabric_network import FabricNetwork
@@ -88,6 +88,7 @@ class Trained:
         return f"Trained(seeds={self.seeds}, pushes={self.history.pushes.max():,})"
 
 
+@on_its_device
 def train(
     job: Job | Sequence[Job],
     *,
