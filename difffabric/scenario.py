@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from statistics import mode
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from difffabric.control.knobs import KNOBS, THRESHOLDS, class_knob
 from difffabric.control.laws import nic_under
 from difffabric.control.nic import Nic
-from difffabric.control.setting import By, Setting, speed_group, tier_group
+from difffabric.control.setting import OTHER_PORTS, By, Setting, speed_group, tier_group
 from difffabric.errors import InputError, unknown
 from difffabric.fabric.names import Devices, numbered
 from difffabric.fabric.nics import EVERY_NIC, nics_of
@@ -69,7 +71,7 @@ class Scenario:
         if not isinstance(setting, Setting):
             raise InputError("the setting must be a preset's name or a `Setting`: see `from_dict`")
         vars(self).update(
-            fabric=fabric,
+            fabric=work.traffic.with_its_priorities(fabric),
             traffic=work.traffic,
             setting=setting,
             nic=nic_under(nic, setting.law),
@@ -86,13 +88,15 @@ class Scenario:
 
     def _check(self) -> None:
         self.traffic.check_hosts(self.fabric)
+        self.traffic.class_on(self.fabric)
+        self.setting.check_classes(self.fabric.class_names)
         self._check_step()
         if self.limit_us is not None and not 0 < self.limit_us <= MAX_TIME_US:
             raise InputError("the time limit must be above 0 and at most an hour")
         _ = self.traffic.generations  # raises for messages that wait in a circle
         self.group_of_ports(self.setting)
-        for name in {nic for _, own in self.setting.nics for nic, _ in own}:
-            self.nic_named(name)
+        for knob, own in self.setting.nics:
+            self._ports_named(knob, [name for name, _ in own])
         for name in {*self.nic.ignore_cnps, *self.nic.send_no_cnps} - {EVERY_NIC}:
             if name not in nics_of(self.fabric):
                 raise unknown("NIC", name, list(nics_of(self.fabric))[:64])
@@ -146,14 +150,75 @@ class Scenario:
         raise unknown("NIC", name, list(nics)[:64])
 
     def at_nics(self, setting: Setting) -> Setting:
-        """With a value for every port, and one that pads, of each knob in which NICs differ."""
-        nics, spread = nics_of(self.fabric), {}
+        """With a value for every port, and one that pads, of each knob in which NICs differ, or in
+        which the ports of a class do.
+        """
+        spread = {}
         for name, own in setting.nics:
             held = np.full(self.fabric.ports + 1, np.nan)
-            held[[nics[self.nic_named(nic)].port for nic, _ in own]] = [each for _, each in own]
+            places, values = zip(*own, strict=True)
+            for ports, value in zip(self._ports_named(name, places), values, strict=True):
+                held[ports] = value
             xp = jnp if isinstance(setting[name], jax.Array) else np
             spread[name] = xp.where(np.isnan(held), setting[name], np.nan_to_num(held))
         return setting.replace(**spread) if spread else setting
+
+    def _ports_named(self, knob: str, names: Sequence[str]) -> list[Any]:
+        if not class_knob(knob):
+            nics = nics_of(self.fabric)
+            return [nics[self.nic_named(name)].port for name in names]
+        ports: dict[str, Any] = {name: port for port, name in enumerate(self.fabric.port_names)}
+        for gbps in np.unique(self.fabric.port_gbps):
+            ports[speed_group(gbps)] = np.flatnonzero(self.fabric.port_gbps == gbps)
+        if strays := [name for name in names if name not in ports]:
+            raise InputError(f"{knob}: the fabric has no speed or port {strays[0]!r}")
+        return [ports[name] for name in names]
+
+    def class_threshold(self, name: str, by_port: np.ndarray) -> dict[str, float]:
+        """How a setting writes a class's threshold that has these values at the ports that mark."""
+        speed = self.fabric.port_gbps[self.fabric.marks] / self.fabric.host_gbps
+        at_host = (by_port / speed ** KNOBS[name].scales).round(9).tolist()
+        by_speed = set(zip(self.port_groups("speed"), at_host, strict=True))
+        is_by_speed = len(by_speed) == len(dict(by_speed))
+        named = dict(
+            sorted(by_speed) if is_by_speed else zip(self.port_groups("port"), at_host, strict=True)
+        )
+        return {OTHER_PORTS: mode(at_host or [KNOBS[name].default])} | named
+
+    def by_class(self, setting: Setting) -> Setting:
+        """The same setting, with every knob that the classes after the first could have."""
+        fabric, lacking = self.fabric, dict[str, Any]()
+        for each in fabric.classes[1:]:
+            lacking |= {} if each.strict else {f"{each.name}.weight": each.weight}
+            for name in (k for k in THRESHOLDS if f"{each.name}.{k}" not in setting.of_classes):
+                values = np.ravel(setting[name])[self.group_of_ports(setting)]
+                scales = KNOBS[name].scales and setting.by in ("fabric", "tier")
+                values = values * (fabric.port_gbps / fabric.host_gbps) ** scales
+                lacking[f"{each.name}.{name}"] = self.class_threshold(name, values[fabric.marks])
+        lacking = {name: value for name, value in lacking.items() if name not in setting.of_classes}
+        return setting.replace(**lacking) if lacking else setting
+
+    def weights(self, setting: Setting) -> dict[str, float]:
+        """Each class's, under the setting."""
+        return {
+            each.name: float(setting.of_classes.get(f"{each.name}.weight", each.weight))
+            for each in self.fabric.classes
+        }
+
+    def in_class(self, setting: Setting, name: str) -> dict[str, np.ndarray]:
+        """One class's three thresholds as the ports that mark hold them."""
+        fabric, spread = self.fabric, self.at_nics(self.by_class(setting))
+        speed = np.append(fabric.port_gbps / fabric.host_gbps, 1)
+        return {
+            k: (spread[f"{name}.{k}"] * speed ** KNOBS[k].scales)[:-1][fabric.marks]
+            for k in THRESHOLDS
+        }
+
+    @property
+    def priority(self) -> int | None:
+        """The first class's, if the scenario gives it."""
+        own = self.fabric.classes[0].priority
+        return self.nic.priority if own is None else own
 
     def plot(self) -> "Figure":
         from difffabric.report.plots import plot_scenario

@@ -18,13 +18,12 @@ from difffabric.control.law import RateLaw
 from difffabric.control.laws import law_of
 from difffabric.control.setting import Setting
 from difffabric.engine import compiling, loop, padding, series
-from difffabric.engine.build import build, enlarged, per_port
+from difffabric.engine.build import LACKS, build, mended, per_port
 from difffabric.engine.dispatch import Graph
 from difffabric.engine.results import Result, summarize
 from difffabric.engine.types import Gradient, Model, Outcome, Run, Skipping, Totals
 from difffabric.errors import InputError, unknown
 from difffabric.scenario import Scenario, check_scenario
-from difffabric.unmodelled import refusal
 
 Given = Setting | str | Mapping[str, Any]  # a preset's name, or changes to the current setting
 Report = Callable[[float], None]
@@ -71,6 +70,7 @@ def simulate(
     setting = setting_of(scenario, setting, law_of(mode).knobs)
     law, exact = law_of(mode, setting), gradient == "exact"
     scenario = under_law(scenario, setting)
+    setting.check_classes(scenario.fabric.class_names)
     check_controller(controller, scenario.step_us)
     model = model_of(scenario, controller, (pad or progress is not None) and law.independent)
     model = model if skip else model._replace(skipping=Skipping(quiet_time=False))
@@ -87,16 +87,18 @@ def simulate(
     is_composed = compiling.is_traced(knobs, seed, law, controller)  # the caller's program decides
     with nullcontext() if is_composed else compiling.device_for(model.schedule.connections):
         result = once()
-        while not (is_traced := isinstance(result.outcome, Tracer)) and _lacks_room(result):
-            model = enlarged(model)
+        while (
+            not (is_traced := isinstance(result.outcome, Tracer)) and int(result.outcome) in LACKS
+        ):
+            model = mended(model, int(result.outcome))
             result = once()
     if result.series and not is_traced:
         result = result.replace(series=series.until(result.series, float(result.elapsed_us)))
     if model.origin:
         result = padding.restored(result if is_traced else jax.device_get(result), model)
     result = result.replace(scenario=scenario)
-    if not is_traced:
-        _refuse_what_is_not_modelled(result, setting, law)
+    if not is_traced and int(result.outcome) == Outcome.INVALID:
+        setting.check(law.knobs)
     return result.precise()
 
 
@@ -139,17 +141,6 @@ def under_law(scenario: Scenario, setting: Setting) -> Scenario:
         usual = scenario.setting.overlaid({"law": setting.law}, scenario)
         known[setting.law] = scenario.replace(setting=usual)
     return known[setting.law]
-
-
-def _refuse_what_is_not_modelled(result: Result, setting: Setting, law: RateLaw) -> None:
-    if (outcome := int(result.outcome)) == Outcome.INVALID:
-        setting.check(law.knobs)
-    if outcome == Outcome.WATCHDOG:
-        raise refusal("watchdog", result.status, "mend the cause of the pause")
-
-
-def _lacks_room(result: Result) -> bool:
-    return int(result.outcome) == Outcome.OVERFLOWED
 
 
 def _watched(model: Model, graph: Graph, run: Run, report: Report) -> Result:

@@ -18,11 +18,11 @@ from difffabric.control.controller import Controller
 from difffabric.control.law import RateLaw
 from difffabric.control.setting import Setting
 from difffabric.engine import loop
-from difffabric.engine.build import enlarged
+from difffabric.engine.build import LACKS, mended
 from difffabric.engine.compiling import device_for
 from difffabric.engine.padding import for_model, restored, to_fabric_ports
 from difffabric.engine.results import Result
-from difffabric.engine.types import Model, Outcome
+from difffabric.engine.types import Model
 
 GRADIENT_RUNS = 8  # a gradient takes about the time of this many sampled runs
 _STACK_BYTES = 2**28  # of the models that are stacked at once
@@ -122,12 +122,13 @@ def _with_room(
     **static: Hashable,
 ) -> list[Any]:
     answers = _by_shape(program, runs, law, progress, widest, cost, static)
-    if short := [n for n, each in enumerate(answers) if each.outcome == Outcome.OVERFLOWED]:
-        larger = _once_each(enlarged)
-        again = [runs[n]._replace(model=larger(runs[n].model)) for n in short]
-        found = _with_room(program, again, law, None, widest, cost, **static)
-        for place, answer in zip(short, found, strict=True):
-            answers[place] = answer
+    for lack in LACKS:
+        if short := [n for n, each in enumerate(answers) if each.outcome == lack]:
+            mend = _once_each(partial(mended, outcome=lack))
+            again = [runs[n]._replace(model=mend(runs[n].model)) for n in short]
+            found = _with_room(program, again, law, None, widest, cost, **static)
+            for place, answer in zip(short, found, strict=True):
+                answers[place] = answer
     return answers
 
 

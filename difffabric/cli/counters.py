@@ -48,7 +48,7 @@ def command(
     if bool(elapsed) == bool(runs) or not 0 < (runs or elapsed_us) < float("inf"):
         raise InputError("give either --elapsed or --runs, above 0")
     scenario = shared.load_input(source, topology, traffic, as_dcqcn, setting)
-    roce = next(each for each in (priority, scenario.nic.priority, 3) if each is not None)
+    roce = next(each for each in (priority, scenario.priority, 3) if each is not None)
     measured = rises(*(read_counters(path, roce) for path in (first, second)))
     with output.progress("Forecasting") as update:
         results = []

@@ -128,6 +128,8 @@ def _show_tables(result: "Result", diagnosis: "Diagnosis | None", summary: dict[
     from difffabric.report import tables
 
     output.show_table(tables.figures(result))
+    if result._scenario().fabric.classes[1:]:
+        output.show_table(result.classes(), "Classes")
     if summary["iterations"]:
         output.show_table(summary["iterations"], "Training iterations")
     if len(ports := tables.hottest_ports(result)):

@@ -134,7 +134,11 @@ def _show(table: "pd.DataFrame", varied: list[str], seeds: int) -> None:
     varied = varied[:_MOST_NUMBERS]
     names = ["setting"] if table["setting"].nunique() > 1 or not varied else []
     points = table.iloc[::seeds][names + varied]
-    figures = [*SCALARS, *table.filter(regex="^job:").columns[:_MOST_NUMBERS]]
+    figures = [
+        *SCALARS,
+        *table.filter(["dropped_share"]),
+        *table.filter(regex="^job:").columns[:_MOST_NUMBERS],
+    ]
     points[figures] = table[figures].to_numpy().reshape(len(points), seeds, -1).mean(1)
     cheapest = f"The {_BEST} cheapest of " if len(points) > _BEST else ""
     title = f"{cheapest}{len(points):,} point{'s' * (len(points) > 1)}"

@@ -33,6 +33,9 @@ _FIGURES = {
     "pause_error_median": ("pauses: median error on those", "pause"),
     "pauses_missed": ("pauses: settings where they are missed", None),
     "pauses_invented": ("pauses: settings where they are invented", None),
+    "class_error_median": ("a class's finish: median error", None),
+    "class_error_p90": ("a class's finish: 90th percentile", None),
+    "dropped_factor_median": ("drops over 1%: median factor of error", None),
 }
 
 
@@ -101,6 +104,7 @@ def _show(validation: "Validation") -> None:
     rows = [
         {"figure": words} | {mode["mode"]: _cell(name, mode[name]) for mode in modes}
         for name, (words, _) in _FIGURES.items()
+        if validation.overall[name].notna().any()
     ]
     output.show_table(rows, "Over all cases")
 
@@ -127,5 +131,5 @@ def _show_hardware(figures: "pd.DataFrame") -> None:
 
 
 def _cell(name: str, value: Any) -> str:
-    form = ".1%" if "_error_" in name else ".3f" if "_rank_" in name else ","
+    form = ".1%" if "_error_" in name else "," if isinstance(value, int) else ".3f"
     return ("-" if math.isnan(value) else format(value, form)).rjust(6)

@@ -45,7 +45,9 @@ class Comparison:
 
     def shown(self) -> pd.DataFrame:
         """The table as text, for people to read."""
-        return pd.DataFrame(map(_in_words, self.table.to_dict("records")))
+        table = pd.DataFrame(map(_in_words, self.table.to_dict("records")))
+        dropped = self.table["dropped_share"]
+        return table.assign(dropped=dropped.map("{:.2%}".format)) if dropped.any() else table
 
     def plot(self) -> "Figure":
         from difffabric.report.comparison import plot_comparison
@@ -77,7 +79,7 @@ def summarized(runs: pd.DataFrame) -> pd.DataFrame:
         rows.append(
             row
             | _change(times_us, base_us, doubt, "baseline" if name == first else "")
-            | own[["queue_delay_us", "paused_us"]].mean().to_dict()
+            | own[["queue_delay_us", "paused_us", "dropped_share"]].mean().to_dict()
         )
     return pd.DataFrame(rows)
 

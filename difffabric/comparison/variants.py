@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,9 +13,11 @@ import numpy as np
 from difffabric import units
 from difffabric.comparison.file_keys import with_key
 from difffabric.control.controller import Controller, check_controller
+from difffabric.control.knobs import class_knob
 from difffabric.control.law import RateLaw
 from difffabric.control.laws import EVERY_KNOB
 from difffabric.errors import InputError, at, unknown
+from difffabric.fabric.classes import class_name
 from difffabric.fabric.names import Devices, numbered
 from difffabric.fabric.topology import CapacityChange, Fabric
 from difffabric.files import PathLike
@@ -34,7 +37,8 @@ Inputs = Input | Sequence[Input] | Mapping[str, Input]
 Vary = Mapping[str, Iterable[Any]]
 
 # These act on a scenario of any origin, in this order. Other keys are those of a scenario file.
-_DIRECT = ("preset", "law", *EVERY_KNOB, "routing", *FABRIC_NUMBERS, "link", "uplink", "tuned")
+_DIRECT = ("preset", "law", *EVERY_KNOB, "routing", *FABRIC_NUMBERS, "link", "uplink")
+_DIRECT += ("class", "lossless", "tuned")
 _LONG_FORMS = {"fabric.routing": "routing", "setting": "preset", "run.ecmp_seed": "ecmp_seed"}
 _ANSWERS = {"yes": True, "true": True, "no": False, "false": False}
 
@@ -111,6 +115,7 @@ def _key(written: str) -> str:
 
 def _changed(source: Input, changes: Mapping[str, Any]) -> Scenario:
     direct = [key for kind in _DIRECT for key in changes if key.partition(".")[0] == kind]
+    direct += [*filter(class_knob, changes)]
     in_file = [key for key in changes if key not in direct]
     if not in_file:
         scenario = source if isinstance(source, Scenario) else load(source)
@@ -122,14 +127,16 @@ def _changed(source: Input, changes: Mapping[str, Any]) -> Scenario:
     else:
         raise InputError(
             f"{in_file[0]} can be varied only as a key of a TOML scenario file. Any input can vary "
-            f"law, preset, a knob, routing, link.A:B, uplink.N, tuned, {', '.join(FABRIC_NUMBERS)}"
+            "law, preset, a knob, routing, link.A:B, uplink.N, class.JOB, lossless, tuned, "
+            + ", ".join(FABRIC_NUMBERS)
         )
-    knobs = {k: settings.knob_value(k, changes[k]) for k in direct if k in ("law", *EVERY_KNOB)}
+    names = [key for key in direct if key in ("law", *EVERY_KNOB) or class_knob(key)]
+    knobs = {name: settings.knob_value(name, changes[name]) for name in names}
     if "preset" in changes:
         scenario = settings.adopt(scenario, changes["preset"])
     if knobs:
         scenario = scenario.replace(setting=scenario.setting.overlaid(knobs, scenario))
-    for key in direct:
+    for key in (key for key in direct if key not in knobs):
         scenario = _with_fabric_key(scenario, key, changes[key])
     return scenario
 
@@ -147,9 +154,33 @@ def _with_fabric_key(scenario: Scenario, key: str, value: Any) -> Scenario:
         change = CapacityChange(units.time_us(when) if when else 0.0, links, units.share(share))
         schedule = sorted((*fabric.schedule, change), key=lambda each: each.at_us)
         return scenario.replace(fabric=fabric.replace(schedule=tuple(schedule)))
+    if kind == "class":
+        return _in_class(scenario, which, class_name(str(value)))
+    if kind == "lossless":
+        if which and which not in fabric.class_names:
+            raise unknown("class", which, fabric.class_names)
+        classes = (
+            replace(each, lossless=bool(_answer(value, key))) if which in ("", each.name) else each
+            for each in fabric.classes
+        )
+        return scenario.replace(fabric=fabric.replace(classes=tuple(classes)))
     if which:
         raise unknown("key", key, _DIRECT)
     return scenario
+
+
+def _in_class(scenario: Scenario, job: str, name: str) -> Scenario:
+    """One job, or all. `own` stands for a new class like the first, unless the fabric has one."""
+    fabric, jobs = scenario.fabric, [spelling(each, "_") for each in scenario.traffic.job_names]
+    if job and job not in jobs:
+        raise unknown("job", job, jobs)
+    if name == "own" and name not in fabric.class_names:
+        name = f"own_{len(fabric.classes)}"
+        new = replace(fabric.classes[0], name=name, priority=None)
+        fabric = fabric.replace(classes=(*fabric.classes, new))
+
+    chosen = scenario.traffic.job == jobs.index(job) if job else True
+    return scenario.replace(fabric=fabric, traffic=scenario.traffic.in_class(name, chosen))
 
 
 def _between(fabric: Fabric, pair: str) -> tuple[int, ...]:
@@ -174,7 +205,7 @@ def _uplink(fabric: Fabric, place: str) -> tuple[int, ...]:
     return (int(fabric.uplinks[int(place) - 1]),)
 
 
-def _answer(value: Any) -> bool | None:
+def _answer(value: Any, key: str = "tuned") -> bool | None:
     if value is not None and str(value).lower() not in _ANSWERS:
-        raise InputError(f"tuned is yes or no, not {value!r}")
+        raise InputError(f"{key} is yes or no, not {value!r}")
     return _ANSWERS.get(str(value).lower())

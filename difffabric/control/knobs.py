@@ -1,5 +1,6 @@
 """The table of a setting's knobs. Validation, tuning bounds, docs and exporters all read it."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from difffabric.errors import InputError
+from difffabric.fabric.classes import NAME as CLASS_NAME
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,20 @@ KNOBS: dict[str, Knob] = {knob.name: knob for knob in (
 # fmt: on
 
 THRESHOLDS = tuple(name for name, knob in KNOBS.items() if knob.home == "switch")
+# A traffic class may have its own of these, as `CLASS.weight`. Thresholds are at host speed.
+CLASS_KNOBS = {name: KNOBS[name] for name in THRESHOLDS} | {
+    "weight": Knob(
+        "weight", "", 1, (0.01, 1000), 0.01, (0.1, 10), "its share of a busy port", home="switch"
+    )
+}
+
+
+def class_knob(name: str) -> Knob | None:
+    """The knob that a name such as `storage.kmin_kb` stands for."""
+    owner, _, knob = str(name).partition(".")
+    if knob not in CLASS_KNOBS or not re.fullmatch(CLASS_NAME, owner):
+        return None
+    return replace(CLASS_KNOBS[knob], name=name)
 
 
 def borrowed(name: str, default: float, meaning: str = "", **changes: Any) -> Knob:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from difffabric.control import dcqcn, dctcp, hpcc, timely
-from difffabric.control.knobs import KNOBS
+from difffabric.control.knobs import KNOBS, Knob, class_knob
 from difffabric.control.law import Law, RateLaw, Values
 from difffabric.control.nic import PROFILES, Nic
 from difffabric.errors import InputError, unknown
@@ -89,3 +89,10 @@ def nic_under(nic: Nic, law: str) -> Nic:
     if nic.name not in PROFILES or now not in sizes.values() or now == sizes[law]:
         return nic
     return nic.replace(header_bytes=sizes[law][0], ack_bytes=sizes[law][1])
+
+
+def knob_named(name: str) -> Knob:
+    """Any law's, or a traffic class's."""
+    if knob := EVERY_KNOB.get(name) or class_knob(name):
+        return knob
+    raise unknown("knob", name, EVERY_KNOB)

@@ -8,6 +8,7 @@ from difffabric.control.knobs import KNOBS
 from difffabric.errors import InputError, unknown
 
 CnpGap = Literal["queue-pair", "port"]
+Recovery = Literal["go-back-n", "selective"]
 _CARD = (
     r"((nvidia|mellanox)[-_ ]?)?((connect-?x|cx)[-_ ]?(?P<generation>[3-9]|1\d)"
     r"|(bluefield|bf)([-_ ]?[2-9])?)([-_ ]?(dx|lx|ex|en|pro|vpi|supernic))*"
@@ -55,6 +56,8 @@ class Nic:
     alpha_per_cnp: bool = False
     shapes_cuts: bool = True
     stalls_packets: bool = False
+    recovery: Recovery = "go-back-n"  # from a drop, in a lossy class or by a PFC watchdog
+    retransmit_timeout_us: float = 4.096 * 2**14  # a queue pair's `timeout` of 14, as in perftest
     priority: int | None = None  # RoCE's; by default a lossless one of the switches, or else 3
     # The NICs, by name, that have DCQCN turned off as senders and as receivers; "*" is all.
     ignore_cnps: tuple[str, ...] = field(default=(), repr=False)
@@ -66,6 +69,10 @@ class Nic:
         for name in ("header_bytes", "ack_bytes", "cnp_delay_us", "startup_us"):
             if not 0 <= getattr(self, name) < float("inf"):
                 raise InputError(f"a NIC's {name} must be 0 or more")
+        if self.recovery not in get_args(Recovery):
+            raise unknown("recovery", self.recovery, get_args(Recovery))
+        if not 0 < self.retransmit_timeout_us < float("inf"):
+            raise InputError("a NIC's retransmit_timeout must be above 0")
         if self.priority not in (None, *range(8)):
             raise InputError(f"a priority is one of 0 to 7, not {self.priority}")
         if self.cnp_gap not in (None, *get_args(CnpGap)):

@@ -2,15 +2,17 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import and_
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from difffabric.control.knobs import KNOBS, THRESHOLDS, Knob
+from difffabric.control.knobs import KNOBS, THRESHOLDS, Knob, class_knob
 from difffabric.control.laws import (
     EVERY_KNOB,
     LAW_KNOBS,
@@ -30,6 +32,7 @@ Value = Any  # a float array: NumPy's, JAX's or a tracer
 OwnValues = tuple[tuple[str, tuple[tuple[str, float], ...]], ...]  # by knob, and then by NIC
 
 OTHER_NICS = "other NICs"  # the key, in a knob's values by NIC, for those that are not named
+OTHER_PORTS = "other ports"  # likewise, in a class's thresholds
 _ROUNDING = 1e-6  # of a float32
 _GROUP_FORMS: dict[By, tuple[str, str]] = {
     "speed": (r"(\d+(?:\.\d+)?)\s*g(?:bps|b/s)?", "{:g}G"),
@@ -51,6 +54,10 @@ class Setting:
 
     `law` names the congestion control. Another than DCQCN reads the leaves that it shares with
     DCQCN, and keeps its further knobs in `own`.
+
+    `of_classes` holds knobs such as `"storage.kmin_kb"` and `"storage.weight"`. A class that has
+    none has the three thresholds, and the fabric's weight. Its own are at host speed, and `nics`
+    names the speeds or ports at which they differ.
     """
 
     g: Value
@@ -77,6 +84,7 @@ class Setting:
     groups: tuple[str, ...] = field(default=(), metadata={"static": True})
     law: str = field(default="dcqcn", metadata={"static": True})
     nics: OwnValues = field(default=(), metadata={"static": True})
+    of_classes: dict[str, Value] = field(default_factory=dict)
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any], knobs: Iterable[Knob] = ()) -> Self:
@@ -92,12 +100,16 @@ class Setting:
             if name != "law":
                 _check_name(name, law, further)
         given = {name: values.get(name, knob.default) for name, knob in table.items()}
+        given |= {name: value for name, value in values.items() if class_knob(name)}
         by, groups, thresholds = _grouped({name: given[name] for name in THRESHOLDS})
         given, nics = _apart(given | thresholds)
         leaves = {k: thresholds[k] if k in thresholds else _number(k, v) for k, v in given.items()}
         own = {name: leaves.pop(name) for name in table if name not in KNOBS}
+        of_classes = {name: leaves.pop(name) for name in given if name not in table}
         apart = tuple(sorted(nics.items()))
-        setting = cls(**leaves, own=own, by=by, groups=groups, law=law, nics=apart)
+        setting = cls(
+            **leaves, own=own, by=by, groups=groups, law=law, nics=apart, of_classes=of_classes
+        )
         setting.check(further.values())
         return setting
 
@@ -122,8 +134,10 @@ class Setting:
         usual = scenario.nic.preset if law == "dcqcn" else LAW_PRESETS[law][0]
         base = self if law == self.law else self.preset(usual, scenario)
         now = base.to_dict()
+        if KNOBS.keys() <= values.keys():  # a whole setting, such as a preset, serves every class
+            now = {name: value for name, value in now.items() if name not in base.of_classes}
         new = now | dict(values)
-        for name in values.keys() & now.keys() - {*THRESHOLDS, "law"}:
+        for name in values.keys() & now.keys() - {*THRESHOLDS, "law", *base.of_classes}:
             if isinstance(values[name], Mapping) and OTHER_NICS not in values[name]:
                 named = {scenario.nic_named(nic): each for nic, each in values[name].items()}
                 new[name] = {OTHER_NICS: _plain(base[name])} | base.own_values(name) | named
@@ -157,7 +171,7 @@ class Setting:
         if self.groups:
             values |= {k: dict(zip(self.groups, values[k], strict=True)) for k in THRESHOLDS}
         for name, own in self.nics:
-            values[name] = {OTHER_NICS: values[name]} | {nic: _plain(each) for nic, each in own}
+            values[name] = {_others(name): values[name]} | {nic: _plain(each) for nic, each in own}
         return values
 
     def replace(self, **changes: Any) -> Self:
@@ -174,22 +188,46 @@ class Setting:
             by, groups, thresholds = _grouped({name: now[name] for name in THRESHOLDS})
             return replace(self, by=by, groups=groups).replace(**changes | thresholds)
         nics = {name: own for name, own in self.nics if name not in changes}
-        changes, apart = _apart(changes)
+        changes, differing = _apart(changes)
         leaves: dict[str, Value] = {
             name: (value if isinstance(value, jax.Array) else np.asarray(value, float))
             * np.ones(len(self.groups) if name in THRESHOLDS and self.groups else ())
             for name, value in changes.items()
         }
         own = {name: leaves.pop(name, value) for name, value in self.own.items()}
-        return replace(self, **leaves, own=own, nics=tuple(sorted((nics | apart).items())))
+        of_classes = self.of_classes | {k: leaves.pop(k) for k in changes if class_knob(k)}
+        apart = tuple(sorted((nics | differing).items()))
+        return replace(self, **leaves, own=own, nics=apart, of_classes=of_classes)
 
     def check(self, knobs: Iterable[Knob] = ()) -> None:
         """Refuses a knob that is outside its range. `knobs` adds a rate law's own."""
         for knob in self._knobs(knobs):
             knob.check([*np.ravel(self[knob.name]), *self.own_values(knob.name).values()])
-        for low, high in np.broadcast(self.kmin_kb, self.kmax_kb):
-            if low > high:
-                raise InputError(f"kmin_kb = {low:g} is above kmax_kb = {high:g}")
+        for kmin, kmax in self.threshold_pairs():
+            for low, high in np.broadcast(self[kmin], self[kmax]):
+                if low > high:
+                    raise InputError(f"{kmin} = {low:g} is above {kmax} = {high:g}")
+
+    def check_classes(self, names: Sequence[str]) -> None:
+        """Refuses a knob of a class that the fabric lacks."""
+        for owner, knob in (name.split(".") for name in self.of_classes):
+            if owner not in names:
+                raise unknown("class", owner, names)
+            if owner == names[0] and (knob in THRESHOLDS or len(names) == 1):
+                why = f"write {knob} alone" if knob in THRESHOLDS else "it shares with no other"
+                raise InputError(f"{owner}.{knob}: {owner} is the fabric's first class; {why}")
+
+    def threshold_pairs(self) -> list[tuple[str, str]]:
+        """The names of the first class's kmin and kmax, and then of those that others have."""
+        owners = dict.fromkeys(name.partition(".")[0] for name in self.of_classes)
+        names = [(f"{each}.kmin_kb", f"{each}.kmax_kb") for each in owners]
+        if self.by in ("fabric", "tier"):  # all are at host speed, so a class may have just one
+            names = [(self._or_usual(kmin), self._or_usual(kmax)) for kmin, kmax in names]
+        held = {*THRESHOLDS, *self.of_classes}
+        return [("kmin_kb", "kmax_kb"), *(pair for pair in names if {*pair} <= held)]
+
+    def _or_usual(self, name: str) -> str:
+        return name if name in self.of_classes else name.partition(".")[2]
 
     def is_valid(self, knobs: Iterable[Knob] = ()) -> jax.Array:
         """`check` for the engine, whose values may be tracers, and have been rounded and scaled."""
@@ -199,8 +237,9 @@ class Setting:
         limits += np.abs(limits) * [-_ROUNDING, _ROUNDING]
         low, high = np.repeat(limits, [*map(len, values)], axis=0).T
         every = jnp.concatenate(values)
-        in_order = self.kmin_kb <= self.kmax_kb * (1 + _ROUNDING)
-        return jnp.all((every >= low) & (every <= high)) & jnp.all(in_order)
+        pairs = self.threshold_pairs()
+        in_order = (jnp.all(self[kmin] <= self[kmax] * (1 + _ROUNDING)) for kmin, kmax in pairs)
+        return reduce(and_, in_order, jnp.all((every >= low) & (every <= high)))
 
     def by_nic(self, ports: int) -> Self:
         """With a value at every port for each knob that NICs hold, so that they may differ."""
@@ -209,7 +248,7 @@ class Setting:
         return replace(spread, nics=self.nics)
 
     def __getitem__(self, name: str) -> Value:
-        return getattr(self, name) if name in KNOBS else self.own[name]
+        return getattr(self, name) if name in KNOBS else (self.own | self.of_classes)[name]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Setting) and self.to_dict() == other.to_dict()
@@ -232,11 +271,12 @@ class Setting:
 
     def _knobs(self, further: Iterable[Knob]) -> list[Knob]:
         table = KNOBS | LAW_KNOBS[self.law] | {knob.name: knob for knob in further}
-        return [knob for name, knob in table.items() if name in KNOBS or name in self.own]
+        held = [knob for name, knob in table.items() if name in KNOBS or name in self.own]
+        return [*held, *filter(None, map(class_knob, self.of_classes))]
 
     def _names(self) -> list[str]:
         """A switch has its thresholds, whether or not the law heeds marks."""
-        return list(dict.fromkeys((*LAW_KNOBS[self.law], *THRESHOLDS, *self.own)))
+        return list(dict.fromkeys((*LAW_KNOBS[self.law], *THRESHOLDS, *self.own, *self.of_classes)))
 
 
 def speed_group(gbps: float) -> str:
@@ -248,7 +288,7 @@ def tier_group(tier: int) -> str:
 
 
 def _check_name(name: str, law: str, further: Iterable[str]) -> None:
-    if name in (known := [*LAW_KNOBS[law], *THRESHOLDS, *further]):
+    if name in (known := [*LAW_KNOBS[law], *THRESHOLDS, *further]) or class_knob(name):
         return
     if name not in EVERY_KNOB:
         raise unknown("knob", str(name), dict.fromkeys(known))
@@ -272,15 +312,22 @@ def _plain(value: Value) -> Any:
     return int(number) if number.is_integer() else number
 
 
+def _others(knob: str) -> str:
+    return OTHER_PORTS if class_knob(knob) else OTHER_NICS
+
+
 def _apart(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, tuple]]:
     """Values by NIC, as the value of the other NICs and those that differ from it."""
     usual, nics = dict(values), {}
     for name, by_nic in values.items():
         if isinstance(by_nic, Mapping):
-            if OTHER_NICS not in by_nic:
-                raise InputError(f"{name} is given by NIC, but has no value for {OTHER_NICS!r}")
+            if name.endswith(".weight"):
+                raise InputError(f"{name} is one number, for all ports")
+            if (others := _others(name)) not in by_nic:
+                by = "port" if class_knob(name) else "NIC"
+                raise InputError(f"{name} is given by {by}, but has no value for {others!r}")
             numbers = {str(nic): float(_number(name, each)) for nic, each in by_nic.items()}
-            usual[name] = numbers[OTHER_NICS]
+            usual[name] = numbers[others]
             if own := sorted(each for each in numbers.items() if each[1] != usual[name]):
                 nics[name] = tuple(own)
     return usual, nics

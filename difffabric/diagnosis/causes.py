@@ -20,6 +20,9 @@ class Cause(StrEnum):
     OVERSUBSCRIPTION = "oversubscription"
     SMALL_WINDOW = "small window"
     DISTANCE = "distance"
+    LOSS = "loss"
+    SLOW_RECEIVER = "slow receiver"
+    OTHER_CLASS = "another class"
 
 
 class Remedy(NamedTuple):
@@ -62,6 +65,18 @@ def remedy(cause: Cause, scenario: Scenario, message: int, paused: bool, shared:
         case Cause.SLOW_RECOVERY:
             advice = f"A knob of {setting.law.upper()} mends it: `difffabric tune` finds which."
             return Remedy("yes", advice)
+        case Cause.LOSS:
+            return Remedy("partly", _against_loss(scenario, message))
+        case Cause.OTHER_CLASS:
+            advice = (
+                "A weight moves time between classes: raise the delayed one's, or make it strict."
+            )
+            return Remedy("partly", advice)
+        case Cause.SLOW_RECEIVER:
+            advice = "No knob makes the host take data faster: check its PCIe link and its memory."
+            return Remedy(
+                "partly" if paused else "no", f"{_against_pauses(scenario)} " * paused + advice
+            )
         case Cause.SLOW_LINK:
             advice = "No knob mends it: repair the link."
         case Cause.OVERSUBSCRIPTION:
@@ -85,6 +100,17 @@ def _against_pauses(scenario: Scenario) -> str:
         "a lower kmin_kb and kmax_kb" if scenario.setting.heeds_marks else "see `difffabric tune`"
     )
     return f"A knob can end its pauses, and so spare other traffic: {knobs}."
+
+
+def _against_loss(scenario: Scenario, message: int) -> str:
+    fabric, nic = scenario.fabric, scenario.nic
+    if fabric.classes[scenario.traffic.class_on(fabric)[message]].lossless:
+        return "A PFC watchdog discarded what had been paused too long: end the cause of the pause."
+    ways = [
+        "a shorter `retransmit_timeout`",
+        *['`recovery = "selective"`'] * (nic.recovery != "selective"),
+    ]
+    return f"Marking sooner drops less. Each drop costs less with {', or '.join(ways)}."
 
 
 def _wider(scenario: Scenario, message: int) -> str:

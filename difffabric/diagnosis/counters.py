@@ -22,6 +22,7 @@ COUNTERS = {
     "rx_prio_pause_duration": "about",
     "rx_prio_pause": "moves",
     "EcnMarked/pkts": "about",
+    "Drop/pkts": "about",
     "PFC Rx": "moves",
     "PFC Tx": "moves",
 }
@@ -35,6 +36,7 @@ def forecast(result: Result) -> pd.DataFrame:
     (sent, arriving), back = _marks_at_the_ends(result), np.arange(fabric.ports) ^ 1
     cabled = fabric.is_nic & (fabric.kind[fabric.port_peer] != Kind.NVSWITCH)
     node = fabric.port_node
+    dropped = np.asarray(result.port_dropped_bytes, float) / result._scenario().nic.packet_bytes
     values = {
         "np_ecn_marked_roce_packets": (cabled, arriving[back]),
         "np_cnp_sent": (cabled, arriving[back]),
@@ -42,6 +44,7 @@ def forecast(result: Result) -> pd.DataFrame:
         "rx_prio_pause_duration": (cabled, paused_us),
         "rx_prio_pause": (cabled, paused_us),
         "EcnMarked/pkts": (fabric.marks, marks),
+        "Drop/pkts": (fabric.marks, dropped),
         "PFC Rx": (fabric.marks, paused_us),
         "PFC Tx": (fabric.marks, paused_us[back]),
     }

@@ -133,20 +133,24 @@ def _on_host_links(record: Record, job: Job, message: int) -> tuple[int, float, 
 
 
 def _at(record: Record, job: Job, message: int, at_us: float, span_us: float) -> list[Delay]:
-    load, row = record.load(at_us, at_us), record.row(at_us)
+    every, row, own = record.load(at_us, at_us), record.row(at_us), record.classes[message]
+    load, beside_others = every.in_class(own)
     flow = int(np.searchsorted(load.messages, message))
     path, (bottleneck, fair_gbps) = load.paths.of(np.array([flow])), load.fair_share(flow)
-    ports = path.ports(0)
+    contested, left_gbps = bottleneck, fair_gbps
+    if beside_others is not load:
+        contested, left_gbps = beside_others.fair_share(flow)
+    ports, own_pauses = path.ports(0), record.paused[row] * record.pause_shares[own]
     offered_gbps = min(load.offered_gbps[flow], path.over_ports(np.add, record.usual_gbps).min())
     # A row is a mean, and the message may have been in flight for only a part of it.
     ends_us = np.clip([record.start_us[message], record.finish_us[message]], *_span_us(record, row))
     covered = max(np.ptp(ends_us) / record.row_us, 1e-3)
-    paused = min(path.mean(record.paused[row]).max() / covered, 1)
+    paused = min(path.mean(own_pauses).max() / covered, 1)
     waiting = 0.0
     if 0 < (window_bytes := record.traffic.window_bytes[message]) < record.traffic.bytes[message]:
         window_us = record.wire_us(window_bytes, min(fair_gbps, offered_gbps))
         waiting = (1 - paused) * max(1 - window_us / max(record.round_trip_us(path)[0], 1e-9), 0)
-    busy = record.gbps[row, bottleneck] / load.capacity_gbps[bottleneck] / covered
+    busy = record.gbps[row, contested] / load.capacity_gbps[contested] / covered
     idle = max(1 - busy / _FULL - paused - waiting, 0)
     sending = 1 - paused - waiting - idle
 
@@ -155,14 +159,23 @@ def _at(record: Record, job: Job, message: int, at_us: float, span_us: float) ->
         (waiting, Cause.SMALL_WINDOW, longest, None)
     ]
     if paused:
-        following = waits_for(load, record.queue_kb[row], record.paused[row])
-        most_paused = int(ports[record.paused[row, ports].argmax()])
-        cause = load.cause(root := root_of(most_paused, following, record.paused[row]))
+        following = waits_for(load, record.queue_kb[row], own_pauses)
+        most_paused = int(ports[own_pauses[ports].argmax()])
+        cause = load.cause(root := root_of(most_paused, following, own_pauses))
         blamed = load.slowness(root)[0] if cause == Cause.SLOW_LINK else root
         shares.append((paused, cause, blamed, root))
-    if record.is_slowed[message] and record.signals[ports].any():
-        congested = int(ports[record.signals[ports].argmax()])
-        shares.append((idle, Cause.SLOW_RECOVERY, congested, None))
+    if (dropped := record.dropped_bytes[own, ports]).any():
+        # A sender that sends nothing at all waits for its timeout.
+        timed_out, resent = idle * (record.gbps[row, ports[0]] == 0), record.wasted[own, bottleneck]
+        shares.append(
+            (timed_out + sending * resent, Cause.LOSS, int(ports[dropped.argmax()]), None)
+        )
+        idle, sending = idle - timed_out, sending * (1 - resent)
+    if record.is_slowed[message] and (signals := record.signals[own, ports]).any():
+        shares.append((idle, Cause.SLOW_RECOVERY, int(ports[signals.argmax()]), None))
+    taken = 1 - min(left_gbps / min(fair_gbps, offered_gbps), 1)
+    shares.append((sending * taken, Cause.OTHER_CLASS, contested, None))
+    sending *= 1 - taken
     slow_port, slowness = load.slowness(bottleneck)
     healthy_gbps = min(fair_gbps * (slowness if slowness > 1 / SLOW else 1), offered_gbps)
     slow, shared = (healthy_gbps - fair_gbps) / offered_gbps, 1 - healthy_gbps / offered_gbps
@@ -170,18 +183,18 @@ def _at(record: Record, job: Job, message: int, at_us: float, span_us: float) ->
     lost, factors = sending * (slow + shared), -np.log([1 - slow / (1 - shared), 1 - shared])
     if factors.sum() > 1e-6:
         by_slowness, by_sharing = lost * factors / factors.sum()
-        shares.append((by_slowness, Cause.SLOW_LINK, slow_port, None))
+        shares.append((by_slowness, load.cause_of_slowness(slow_port), slow_port, None))
         shares.append((by_sharing, load.cause_of_sharing(bottleneck), bottleneck, None))
     delays = []
     for share, cause, port, paused_by in shares:
         if cause == Cause.INCAST and port in ports:
             share *= _of_other_jobs(load, flow, port)
         if share > 1e-4:
-            us, jobs = (
-                span_us * share,
-                load.jobs_through(port if port in ports else paused_by or bottleneck),
+            blamed_load = every.without_class(own) if cause == Cause.OTHER_CLASS else load
+            jobs = blamed_load.jobs_through(port if port in ports else paused_by or bottleneck)
+            delays.append(
+                Delay(job.name, message, at_us, span_us * share, cause, port, paused_by, jobs)
             )
-            delays.append(Delay(job.name, message, at_us, us, cause, port, paused_by, jobs))
     return delays
 
 

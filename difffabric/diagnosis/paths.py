@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from scipy.sparse import csr_array, eye_array, vstack
 
 from difffabric.engine.build import route
-from difffabric.fabric.routing import NO_PORT, Up, capacity_schedule
+from difffabric.fabric.routing import NO_PORT, Up, capacity_schedule, drain_gbps
 from difffabric.fabric.trunks import NONE, trunks_of
 from difffabric.scenario import Scenario
 
@@ -69,6 +69,7 @@ class Routing:
         self.scenario = scenario
         self.change_us, speed_shares = capacity_schedule(scenario.fabric)
         self.link_gbps = scenario.fabric.gbps * speed_shares
+        self.drain_gbps = drain_gbps(scenario.fabric)
         self._known: dict[bytes, tuple[np.ndarray, pd.DataFrame | None]] = {}
         self.paths = cache(lambda change: self._over(self.link_gbps[change]))
 

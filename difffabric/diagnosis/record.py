@@ -1,17 +1,18 @@
 """A recorded run on the host, and the load that its messages offer at one moment."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from difffabric.diagnosis.causes import Cause, unheeded
 from difffabric.diagnosis.paths import Paths, PerPort, Routing
 from difffabric.engine.results import Result
 from difffabric.errors import InputError
 from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS
+from difffabric.fabric.classes import precedence
 from difffabric.fabric.topology import Kind
 
 SLOW = 0.95  # a link with less than this share of the usual speed is slow
@@ -39,9 +40,13 @@ class Record:
         self.ideal_us = np.asarray(result.ideal_us, float)
         # What makes senders slow down: marks, or under a law that heeds none, queues.
         in_switch_kb = np.asarray(result.port_peak_kb) * self.fabric.marks
-        self.signals = np.append(
-            result.port_marks if scenario.setting.heeds_marks else in_switch_kb, 0
+        self.classes = self.traffic.class_on(self.fabric)
+        _, marks, paused_us, self.sent_bytes, self.dropped_bytes = (
+            np.pad(np.asarray(each, float), ((0, 0), (0, 1))) for each in result.by_class
         )
+        queues = np.broadcast_to(np.append(in_switch_kb, 0), marks.shape)
+        self.signals = marks if scenario.setting.heeds_marks else queues
+        self.pause_shares = paused_us / paused_us.sum(axis=0).clip(1e-9)
         self.is_slowed = ~unheeded(scenario) & (self.traffic.fixed_gbps == 0)  # by those
         series = result.series
         self.rows, self.row_us = len(series.time_us), float(series.time_us[0])
@@ -64,7 +69,22 @@ class Record:
         sending = (self.start_us <= to_us) & (self.finish_us > from_us) & self.traffic.crosses
         messages, change = np.flatnonzero(sending), self.routing.change(to_us)
         capacity_gbps = self._per_port(self.routing.link_gbps[change].clip(1e-4))
-        return Load(self, messages, self.routing.paths(change).of(messages), capacity_gbps)
+        drain_gbps = np.append(self.routing.drain_gbps[change].clip(1e-4), np.inf)
+        paths, is_drained = self.routing.paths(change).of(messages), drain_gbps < capacity_gbps
+        return Load(self, messages, paths, np.minimum(capacity_gbps, drain_gbps), is_drained)
+
+    @cached_property
+    def wasted(self) -> Float[np.ndarray, "class port"]:
+        """Of what each queue sent in the run, the share that was dropped or discarded later on."""
+        nic, paths = self.scenario.nic, self.routing.paths(0)
+        once = self.traffic.bytes * (nic.packet_bytes + nic.ack_bytes) / nic.payload_bytes
+        needed = [paths.by_port(once * (self.classes == n)) for n in range(len(self.sent_bytes))]
+        return (1 - np.array(needed) / self.sent_bytes.clip(1)).clip(0)
+
+    @cached_property
+    def weights(self) -> Float[np.ndarray, " class"]:
+        weights = self.scenario.weights(self.scenario.setting)
+        return np.array([*weights.values()]) * precedence(self.fabric.classes)
 
     def round_trip_us(self, paths: Paths) -> Float[np.ndarray, " message"]:
         """On the wires alone."""
@@ -83,6 +103,28 @@ class Load:
     messages: Int[np.ndarray, " flow"]
     paths: Paths
     capacity_gbps: PerPort
+    is_drained: Bool[np.ndarray, " port"]  # it leads to a slow receiver
+
+    def in_class(self, own: int) -> tuple["Load", "Load"]:
+        """One class's messages: with all of each port, and with what the other classes leave."""
+        classes, weights = self.record.classes[self.messages], self.record.weights
+        if (classes == own).all():
+            return self, self
+        others = [n for n in range(len(weights)) if n != own]
+        offered = np.array([self.paths.by_port(self.offered_gbps * (classes == n)) for n in others])
+        by_weight = weights[own] / (weights[own] + weights[others] @ (offered > 0))
+        left = np.maximum(by_weight * self.capacity_gbps, self.capacity_gbps - offered.sum(axis=0))
+        alone = self._of(classes == own)
+        return alone, replace(alone, capacity_gbps=left)
+
+    def without_class(self, own: int) -> "Load":
+        return self._of(self.record.classes[self.messages] != own)
+
+    def _of(self, chosen: Bool[np.ndarray, " flow"]) -> "Load":
+        return replace(self, messages=self.messages[chosen], paths=self.paths.of(chosen))
+
+    def cause_of_slowness(self, port: int) -> Cause:
+        return Cause.SLOW_RECEIVER if self.is_drained[port] else Cause.SLOW_LINK
 
     @cached_property
     def offered_gbps(self) -> Float[np.ndarray, " flow"]:
@@ -121,7 +163,7 @@ class Load:
         """Why the port is offered more than it carries: whichever factor is the larger."""
         usual, (_, slowness) = self.record.usual_gbps[port], self.slowness(port)
         if slowness > 1 / SLOW and slowness >= self.through(port).sum() / usual:
-            return Cause.SLOW_LINK
+            return self.cause_of_slowness(port)
         return self.cause_of_sharing(port)
 
     def slowness(self, port: int) -> tuple[int, float]:

@@ -16,12 +16,12 @@ from difffabric.engine import padding
 from difffabric.engine.chains import Durations
 from difffabric.engine.compiling import to_device
 from difffabric.engine.network import network_of, with_trunks
-from difffabric.engine.paths import paths_of
+from difffabric.engine.paths import paths_of, with_queues
 from difffabric.engine.schedule import schedule_of, with_more_room
 from difffabric.engine.slots import slots_for
-from difffabric.engine.types import Forwarding, Model, Network, Paths, Skipping, Slots
+from difffabric.engine.types import Forwarding, Model, Network, Outcome, Paths, Skipping, Slots
 from difffabric.errors import InputError
-from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS, longest_step_us
+from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS, longest_step_us, watchdog_us
 from difffabric.fabric.routing import (
     NO_PORT,
     Routes,
@@ -40,6 +40,8 @@ _PATIENCE = 50  # a run gives up after this many times the work of its busiest p
 _LEAST_LIMIT_US = 50_000.0
 _MOST_HALVINGS = 6  # of the step, for a switch that would fill within one
 _MOST_LINK_STATES = 256
+# Few runs need more room, or meet a watchdog, so a model is built with neither, and then `mended`.
+LACKS = (Outcome.OVERFLOWED, Outcome.WATCHDOG)
 
 _built: WeakKeyDictionary[Scenario, dict[bool, Model]] = WeakKeyDictionary()
 
@@ -69,13 +71,23 @@ def enlarged(model: Model, scale: int = 4) -> Model:
     return model._replace(schedule=with_more_room(model.schedule, scale))
 
 
+def mended(model: Model, outcome: int) -> Model:
+    """With what a run that ended in one of `LACKS` had need of."""
+    if outcome == Outcome.WATCHDOG:
+        return model._replace(network=model.network.replace(drops=True))
+    return enlarged(model)
+
+
 def on_host(scenario: Scenario, pooled: bool = True) -> Model:
     """`build`, in NumPy. Unless `pooled`, no lone message ever waits for a connection."""
     fabric, traffic, routes = scenario.fabric, scenario.traffic, route(scenario)
-    columns = pd.DataFrame(np.column_stack([traffic.queue_pair, routes.data, routes.ack]))
+    classes = traffic.class_on(fabric)
+    columns = pd.DataFrame(np.column_stack([traffic.queue_pair, classes, routes.data, routes.ack]))
     queue_pair = np.where(_lasting(scenario), columns.groupby(list(columns)).ngroup(), NONE)
 
     least_share = min((c.share for c in fabric.schedule if c.share > 0), default=1)
+    drains = (each.gbps / fabric.host_gbps for each in fabric.slow_receivers if each.gbps > 0)
+    least_share = min(least_share, *drains, 1)
     rate = np.append(fabric.port_gbps * BYTES_PER_US_PER_GBPS * scenario.nic.efficiency, np.inf)
     hop_us = traffic.bytes[:, None] / rate[routes.data]
     wires_us = 2 * np.append(fabric.port_delay_us, 0)[routes.data].sum(axis=1)
@@ -90,10 +102,16 @@ def on_host(scenario: Scenario, pooled: bool = True) -> Model:
         if forwarding and len(fabric.uplinks):  # another path may be slower
             least_share *= fabric.gbps[fabric.uplinks].min() / fabric.gbps[fabric.uplinks].max()
         slow_us = _PATIENCE * times.alone_us / least_share + 2 * scenario.step_us
-        busiest_us = np.bincount(routes.data.ravel() + 1, hop_us.ravel()).max() / least_share
+        stop_us = _longest_stop_us(scenario)
+        slow_us += 2 * stop_us * traffic.crosses
+        busiest_us = (
+            stop_us + np.bincount(routes.data.ravel() + 1, hop_us.ravel()).max() / least_share
+        )
         limit_us = (traffic.earliest_start_us(slow_us) + slow_us).max() + _PATIENCE * busiest_us
-        limit_us += _LEAST_LIMIT_US + max((change.at_us for change in fabric.schedule), default=0)
+        limit_us += _LEAST_LIMIT_US + network.change_us[-1]
     schedule = schedule_of(traffic, queue_pair, times, float(network.step_us), pooled)
+    if len(fabric.classes) > 1:
+        schedule = schedule.replace(traffic_class=np.append(classes, 0))
     slots: tuple[Slots, ...] = ()
     if forwarding is None:
         slots = slots_for(traffic, schedule, routes, times.alone_us, network)
@@ -111,24 +129,29 @@ def connect(
     *,
     ecmp_seed: int = 0,
     step_us: float = 4.0,
+    classes: str | Sequence[str] = "",
 ) -> tuple[Network, Paths]:
     """What `init` takes, for orders of your own: for each pair, a connection on the routes that
     `simulate` gives a message between them. A pair that is repeated takes its next queue pair.
     """
     pairs = Traffic.of(src, dst, 1)
     repeats = pd.Series(pairs.src).groupby(pairs.src << 32 | pairs.dst).cumcount().to_numpy()
-    pairs = pairs.replace(queue_pair=repeats)
+    named = np.broadcast_to(np.array(classes, object), len(pairs))
+    pairs = pairs.replace(queue_pair=repeats, classes=named)
     scenario = Scenario(fabric, pairs, nic=nic, ecmp_seed=ecmp_seed, step_us=step_us)
     routes = route(scenario)
     network, forwarding = to_device(forward([scenario], [routes]))
-    return network, _paths_of(network, routes, forwarding)
+    return with_queues(network), _paths_of(network, routes, forwarding, pairs.class_on(fabric))
 
 
 def per_port(scenario: Scenario, setting: Setting, spelled_out: bool = False) -> Setting:
     """The setting with its thresholds as the engine takes them: one for every port, or scalars for
     the whole fabric, unless they are to be `spelled_out`. So too each knob in which NICs differ.
     """
-    setting = scenario.at_nics(setting)
+    setting = scenario.at_nics(scenario.by_class(setting) if spelled_out else setting)
+    if spelled_out and (names := [k for k in setting.of_classes if not k.endswith(".weight")]):
+        everywhere = np.ones(scenario.fabric.ports + 1)
+        setting = setting.replace(**{name: setting[name] * everywhere for name in names})
     if not setting.groups and (setting.by == "port" or not spelled_out):
         return setting
     fabric = scenario.fabric
@@ -209,6 +232,13 @@ def forward(
     if any((each != each[0]).any() for each in jax.tree.leaves(forwarding)):
         return network.replace(link_state=state), forwarding
     return network, None if trunk is None else jax.tree.map(lambda each: each[:1], forwarding)
+
+
+def _longest_stop_us(scenario: Scenario) -> float:
+    """For which a message may wait on timers: its sender's, and a PFC watchdog's."""
+    watched_us = watchdog_us(scenario.fabric)
+    watched_us = watched_us.max(initial=0, where=np.isfinite(watched_us))
+    return scenario.fabric.may_drop * (watched_us + scenario.nic.retransmit_timeout_us)
 
 
 def _lasting(scenario: Scenario) -> np.ndarray:

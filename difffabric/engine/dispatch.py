@@ -59,9 +59,11 @@ class Graph(Pytree):
     @classmethod
     def of(cls, model: Model) -> Self:
         schedule, routes = model.schedule, (model.routes, model.forwarding)
+        classes = schedule.traffic_class
         if not schedule.reopens:
             routes = jax.tree.map(lambda each: take(each.mT, schedule.first).mT, routes)
-        return cls.on(schedule, paths_of(model.network, *routes))
+            classes = None if classes is None else take(classes, schedule.first)
+        return cls.on(schedule, paths_of(model.network, *routes, classes))
 
     @classmethod
     def on(cls, schedule: Schedule, paths: Paths) -> Self:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool
 from difffabric.engine.clock import Time
 from difffabric.engine.indexing import take
 from difffabric.engine.types import (
+    NEVER_US,
     UNLIMITED,
     Count,
     Model,
@@ -29,11 +30,15 @@ def outcome(model: Model, run: Run, other_due: Time | None, is_whole: Bool[Array
     """`other_due` is the next start outside the working set. `is_whole` is said of the chunk."""
     network, state, progress = model.network, run.state, run.progress
     links_settled = state.now.total_us > network.change_us[-1]
+    is_deadlocked, is_watched = _is_deadlocked(state) & links_settled & is_whole, jnp.array(False)
+    if network.watchdog_us is not None:
+        is_watched = (_is_held_up(state) & (network.watchdog_us < NEVER_US)).any()
     found = jnp.where(state.now.total_us >= model.limit_us, Outcome.OUT_OF_TIME, Outcome.RUNNING)
     for each, holds in {  # the last that holds stands
-        Outcome.DEADLOCKED: _is_deadlocked(state) & links_settled & is_whole,
+        Outcome.DEADLOCKED: is_deadlocked & ~is_watched,
         Outcome.STRANDED: _is_stranded(model, run, other_due) & links_settled,
-        Outcome.WATCHDOG: _caught(network, run).any(),
+        Outcome.WATCHDOG: not network.drops
+        and (_caught(network, run).any() | is_deadlocked & is_watched),
         Outcome.FINISHED: is_over(state, progress),
         Outcome.INVALID: _has_nan([state.rates.rate_mbps, run.steering and run.steering.answers]),
         Outcome.OVERFLOWED: progress is not None and progress.overflowed,
@@ -47,17 +52,24 @@ def is_over(state: State, progress: Progress | None) -> Bool[Array, ""]:
 
 
 def with_pauses_timed(network: Network, run: Run, chunk_us: Scalar) -> Run:
-    """A watchdog times a switch's port for as long as it holds bytes and sends none."""
+    """A watchdog times a switch's port for as long as it holds bytes and sends none.
+
+    Once the time is up, the port discards.
+    """
     if run.stuck_us is None:
         return run
     stuck = _is_held_up(run.state) & (run.state.totals.sent_bytes <= 1) & ~network.is_nic
-    return run.replace(stuck_us=jax.lax.stop_gradient(stuck * (run.stuck_us + chunk_us)))
+    run = run.replace(stuck_us=jax.lax.stop_gradient(stuck * (run.stuck_us + chunk_us)))
+    if not (losses := run.state.losses):
+        return run
+    losses = losses.replace(discarding=losses.discarding | _caught(network, run))
+    return run.replace(state=run.state.replace(losses=losses))
 
 
 def stuck_ports(network: Network, run: Run) -> Bool[Array, " port"]:
     """Those that are paused with bytes waiting; or those that a watchdog has caught."""
     caught = _caught(network, run)
-    return jnp.where(caught.any(), caught, _is_held_up(run.state))
+    return network.by_port(jnp.where(caught.any(), caught, _is_held_up(run.state))) > 0
 
 
 def _has_nan(tree: Any) -> Bool[Array, ""]:

@@ -16,6 +16,10 @@ PLAIN: dict[int, str] = {
         "more messages were in flight at once than the run had room for. Outside `jit`, `vmap` and "
         "`grad`, `simulate` makes room by itself; inside, `run` a model built with `pool_scale=4`"
     ),
+    Outcome.WATCHDOG: (
+        "a PFC watchdog began to discard. Outside `jit`, `vmap` and `grad`, `simulate` goes on by "
+        "itself; inside, `run` a model whose network is replaced with `drops=True`"
+    ),
     Outcome.INVALID: (
         "the setting is invalid: a knob is outside its range, kmin_kb is above kmax_kb, "
         "or the rate law or the controller gave a value that is not a number"
@@ -25,7 +29,6 @@ UNNAMED: dict[int, str] = {  # for a result of `run`, which knows no names
     Outcome.DEADLOCKED: "PFC deadlock by {:,.0f} us",
     Outcome.OUT_OF_TIME: "gave up at the time limit, by {:,.0f} us",
     Outcome.STRANDED: "gave up by {:,.0f} us, as the links leave what remains no way to finish",
-    Outcome.WATCHDOG: "by {:,.0f} us a PFC watchdog would discard, and loss is not modelled",
 }
 
 
@@ -52,18 +55,10 @@ def stranded(scenario: Scenario, at_us: float, unfinished: np.ndarray, stuck: np
     return f"gave up by {at_us:,.0f} us, as {messages} cannot finish. {cause}"
 
 
-def watchdog(scenario: Scenario, at_us: float, unfinished: np.ndarray, stuck: np.ndarray) -> str:
-    return (
-        f"by {at_us:,.0f} us the ports {_ports(scenario, stuck)} have been paused for the PFC "
-        "watchdog's time, after which a switch discards, and loss is not modelled"
-    )
-
-
 NAMED = {
     Outcome.DEADLOCKED: deadlock,
     Outcome.OUT_OF_TIME: out_of_time,
     Outcome.STRANDED: stranded,
-    Outcome.WATCHDOG: watchdog,
 }
 
 

@@ -17,17 +17,19 @@ from difffabric.engine.indexing import take
 from difffabric.engine.types import (
     NO_PAGE,
     PAGES,
+    UNLIMITED,
     Acks,
     Backlog,
     Bounds,
     Control,
     History,
     Ingress,
+    Losses,
     Messages,
     Network,
     PartTick,
     Paths,
-    PerPort,
+    PerClass,
     PortQueues,
     Red,
     Senders,
@@ -98,6 +100,7 @@ def init(
         peak_bytes=port,
         totals=Totals(*[port] * len(Totals._fields)),
         gradient="exact" if differentiable else None,
+        losses=_losses(network, connections) if network.drops else None,
     )
 
 
@@ -106,7 +109,7 @@ def control_of(network: Network, setting: Setting, law: RateLaw, paths: Paths) -
     if setting.groups or setting.nics:
         what = f"thresholds by {setting.by}" if setting.groups else "knobs by NIC"
         raise InputError(f"{what} must go through `per_port` first")
-    sender, receiver = paths.data[0], paths.ack[0]
+    sender, receiver = network.port_of(paths.data[0]), network.port_of(paths.ack[0])
     defaults = {knob.name: jnp.asarray(knob.default, float) for knob in law.knobs}
     setting = jax.tree.map(jnp.asarray, replace(setting, own=defaults | setting.own))
     own = setting
@@ -119,8 +122,9 @@ def control_of(network: Network, setting: Setting, law: RateLaw, paths: Paths) -
     if (cnps := network.cnps) is not None:
         notified = take(cnps[0], sender) * take(cnps[1], receiver)
     parameters = jax.tree.map(jnp.asarray, law.configure(own, network.behaviours))
+    red, weights = _red(network, setting), _weights(network, setting)
     return Control(
-        setting, _red(network, setting), parameters, own.window, own.min_time_between_cnps, notified
+        setting, red, weights, parameters, own.window, own.min_time_between_cnps, notified
     )
 
 
@@ -139,14 +143,41 @@ def seed_bits(seed: ArrayLike) -> UInt32[Array, ""]:
 def _red(network: Network, setting: Setting) -> Red:
     """From scalars at host speed, or from arrays with an entry for every port."""
 
-    def in_bytes(kb: Array) -> PerPort:
-        scale = network.threshold_scale if jnp.ndim(kb) == 0 else 1
-        return jnp.where(network.marks, 1000 * kb * scale, _NEVER_BYTES)
+    def at_queues(name: str) -> Array:
+        """A class has the fabric's thresholds, unless it has its own."""
+        scale = network.threshold_scale if KNOBS[name].scales else 1
+        values = (
+            network.by_queue(setting[name]) if jnp.ndim(setting[name]) else setting[name] * scale
+        )
+        for place, each in enumerate(network.classes.names if network.classes else ()):
+            if (own := setting.of_classes.get(f"{each}.{name}")) is not None:
+                is_its = jnp.arange(network.ports) // network.fabric_ports == place
+                values = jnp.where(
+                    is_its, (network.by_queue(own) if own.ndim else own) * scale, values
+                )
+        return values
 
-    pmax = jnp.broadcast_to(jnp.where(setting.pmax > 1, 1, setting.pmax), network.marks.shape)
-    kmin_bytes = in_bytes(setting.kmin_kb)
+    kmin_bytes, kmax_bytes = (
+        jnp.where(network.marks, 1000 * at_queues(name), _NEVER_BYTES) for name in THRESHOLDS[:2]
+    )
+    pmax = jnp.where((pmax := at_queues("pmax")) > 1, 1, pmax)
     kmin_bytes = jnp.where(kmin_bytes < jnp.max(network.buffer_bytes), kmin_bytes, _NEVER_BYTES)
-    return Red(kmin_bytes, in_bytes(setting.kmax_kb), pmax)
+    return Red(kmin_bytes, kmax_bytes, jnp.broadcast_to(pmax, network.marks.shape))
+
+
+def _weights(network: Network, setting: Setting) -> PerClass | None:
+    if not (classes := network.classes) or network.queues_a_port == 1:
+        return None
+    usual = zip(classes.names, classes.weight, strict=True)
+    weights = [setting.of_classes.get(f"{name}.weight", weight) for name, weight in usual]
+    return jnp.stack(weights) * classes.precedence
+
+
+def _losses(network: Network, connections: int) -> Losses:
+    assert network.timeout_us is not None
+    each, port = jnp.zeros(connections), jnp.zeros(network.ports)
+    due_us = each + network.timeout_us
+    return Losses(each, each > 0, due_us, each, each + UNLIMITED, each, port, port > 0)
 
 
 def _queues(ports: int) -> PortQueues:

@@ -20,6 +20,7 @@ from difffabric.engine.gradient import checkpointed, stable
 from difffabric.engine.gradient.bound import Bound
 from difffabric.engine.indexing import is_kept
 from difffabric.engine.initial import init
+from difffabric.engine.paths import with_queues
 from difffabric.engine.results import Result, summarize
 from difffabric.engine.series import recorded, with_knobs
 from difffabric.engine.step import step
@@ -115,9 +116,9 @@ def begin(
     controller: Controller | None = None,
 ) -> tuple[Graph, Run]:
     """The clock starts with the first message, so that a later start changes nothing else."""
-    network, schedule, graph = model.network, model.schedule, Graph.of(model)
+    network, schedule, graph = with_queues(model.network), model.schedule, Graph.of(model)
     if gradient and law.knobs_by_nic:  # the backward pass then sums over NICs once, not each step
-        setting = setting.by_nic(network.ports)
+        setting = setting.by_nic(network.fabric_ports)
     state = init(
         network,
         graph.first_paths,
@@ -163,6 +164,7 @@ def state_shapes(model: Model, setting: Setting, law: RateLaw) -> Run:
 
 def resume(model: Model, graph: Graph, run: Run, until_steps: ArrayLike | None = None) -> Run:
     """Go on to the end; or for a while, so that the host can report progress."""
+    model = model._replace(network=with_queues(model.network))
     state, running = run.state, partial(_running, until_steps=until_steps)
     if state.differentiable and until_steps is None:
         return checkpointed.while_loop(
@@ -226,7 +228,7 @@ def _step(model: Model, graph: Graph, wakeup: Wakeup | None, run: Run) -> Run:
         state=after,
         progress=progress and progress.replace(finished=finished),
         finish=run.finish and dispatch.note_lone_finishes(run.finish, finished, after.now),
-        series=run.series and recorded(run.series, run.state, after, goes_on),
+        series=run.series and recorded(network, run.series, run.state, after, goes_on),
         last_bytes=last,
         steering=steered,
     )

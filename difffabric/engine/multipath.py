@@ -14,7 +14,6 @@ from difffabric.engine.types import (
     PerLane,
     PerPort,
     PerRow,
-    PortQueues,
     State,
     TrunkQueues,
 )
@@ -63,6 +62,17 @@ def join(passage: Passage, hop: int, entering: PerLane, staying: PerPort) -> tup
     )
     share = jnp.where(part >= whole, part > 0, part / jnp.maximum(whole, TRACE_BYTES))
     return after, jnp.append(staying, share)
+
+
+def dropped(passage: Passage, share: PerPort) -> tuple[Passage, ByHop]:
+    """Given the share of each port's new bytes that is dropped: that of each trunk's too."""
+    trunks = passage.trunks
+    lost = passage.stayed * trunks.of_ports(share)
+    by_trunk = jnp.minimum(trunks.sum(lost) / jnp.maximum(passage.trunk_stayed, TRACE_BYTES), 1)
+    kept = passage.replace(
+        stayed=passage.stayed - lost, trunk_stayed=passage.trunk_stayed * (1 - by_trunk)
+    )
+    return kept, jnp.append(share, by_trunk)
 
 
 def queued(queues: TrunkQueues, passage: Passage) -> TrunkQueues:
@@ -135,28 +145,25 @@ def follow_routes(network: Network, state: State) -> State:
 
     hops = jnp.concatenate([paths.hops, paths.ack])
     in_use = jnp.zeros(network.hop_count, bool).at[hops].max(jnp.broadcast_to(busy, hops.shape))
-    trunks, trunk_queues = network.trunks, state.trunk_queues
-    if trunks:
-        in_use = trunks.max_over_hops(in_use)
+    if network.trunks:
+        in_use = network.trunks.max_over_hops(in_use)
     abandoned = (network.capacity(state.now) <= 0) & ~in_use
-    if trunks and trunk_queues:
-        lanes = trunk_queues.lanes.without(take(abandoned, trunks.lanes.port))
-        trunk_queues = trunk_queues.replace(lanes=lanes)
     return state.replace(
         paths=paths,
         senders=senders,
         backlog=backlog,
-        queues=_emptied(state.queues, abandoned),
-        trunk_queues=trunk_queues,
+        queues=state.queues.without(abandoned),
+        trunk_queues=emptied(network, state.trunk_queues, abandoned),
     )
 
 
-def _emptied(queues: PortQueues, chosen: Bool[Array, " port"]) -> PortQueues:
-    cleared = ("head", "closed", "tail", "age_us")
-    return queues.replace(
-        first=jnp.where(chosen, queues.last, queues.first),
-        **{name: jnp.where(chosen, 0, getattr(queues, name)) for name in cleared},
-    )
+def emptied(
+    network: Network, queues: TrunkQueues | None, ports: Bool[Array, " port"]
+) -> TrunkQueues | None:
+    """With nothing at these ports. Their trunks hand those bytes on, as if they had been served."""
+    if not (network.trunks and queues):
+        return None
+    return queues.replace(lanes=queues.lanes.without(take(ports, network.trunks.lanes.port)))
 
 
 def shortest_queue_shares(

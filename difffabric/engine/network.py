@@ -1,5 +1,6 @@
 """A fabric and its NICs as arrays. NumPy, on the host."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -10,11 +11,12 @@ from jaxtyping import Array
 from difffabric.control.nic import Nic
 from difffabric.engine import delay_line
 from difffabric.engine.compiling import to_device
-from difffabric.engine.types import UNLIMITED, Lanes, Network, Trunks
+from difffabric.engine.types import NEVER_US, UNLIMITED, Classes, Lanes, Network, Trunks
 from difffabric.errors import InputError
 from difffabric.fabric import buffers
+from difffabric.fabric.classes import TrafficClass, precedence
 from difffabric.fabric.nics import ports_named
-from difffabric.fabric.routing import FAR, capacity_schedule, ecmp_routes, hops_to
+from difffabric.fabric.routing import FAR, capacity_schedule, drain_gbps, ecmp_routes, hops_to
 from difffabric.fabric.topology import Fabric, Kind
 from difffabric.fabric.trunks import NONE
 
@@ -66,12 +68,35 @@ def network_of(fabric: Fabric, nic: Nic, step_us: float) -> Network:
         window_scales=np.asarray(nic.window_scales),
         acks_pass_pause=np.asarray(nic.acks_pass_pause),
         cnp_gap_per_port=np.ones(()) if nic.cnp_gap == "port" else None,
-        watchdog_us=fabric.pfc.watchdog_us and np.asarray(fabric.pfc.watchdog_us, float),
     )
+    if np.isfinite(watchdog_us := buffers.watchdog_us(fabric)).any():
+        arrays["watchdog_us"] = ports(watchdog_us.clip(max=NEVER_US), NEVER_US)
+    if fabric.slow_receivers:
+        drain = drain_gbps(fabric) * buffers.BYTES_PER_US_PER_GBPS
+        arrays["drain"] = ports(drain.clip(max=UNLIMITED), UNLIMITED)
+    if fabric.is_lossy or len(fabric.classes) > 1:
+        arrays["classes"] = _classes(fabric.classes)
+    if fabric.is_lossy:
+        arrays |= {"switch": ports(switch_of[fabric.port_node], len(switches)), "drops": True}
+    if fabric.may_drop:
+        arrays["timeout_us"] = np.asarray(nic.retransmit_timeout_us, float)
+        arrays["selective"] = nic.recovery == "selective"
     if any(off := (nic.ignore_cnps, nic.send_no_cnps)):
         arrays["cnps"] = ports(1.0 - np.array([ports_named(fabric, each) for each in off]), 1)
     levels = _delay_levels(fabric, nic, step_us)
     return Network(**arrays, behaviours=nic.behaviours, delay_levels=levels)
+
+
+def _classes(classes: Sequence[TrafficClass]) -> Classes:
+    arrays: dict[str, Any] = {
+        "weight": np.array([each.weight for each in classes], float),
+        "precedence": precedence(classes),
+        "drop_share": np.array(
+            [0 if each.lossless else each.drop_share for each in classes], float
+        ),
+        "pause_share": np.array([each.pause_share or 0 for each in classes], float),
+    }
+    return Classes(**arrays, names=tuple(each.name for each in classes))
 
 
 def with_trunks(network: Network, lanes: pd.DataFrame, hops: int, adaptive: bool) -> Network:

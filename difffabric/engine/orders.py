@@ -65,6 +65,7 @@ def cancel(state: State, chosen: Connections) -> State:
             next_row=jnp.where(chosen, 0, messages.next_row),
         ),
         steady=state.steady & ~chosen,
+        losses=state.losses and state.losses.without(chosen),
     )
 
 

@@ -13,7 +13,16 @@ import numpy as np
 
 from difffabric.control.setting import Setting
 from difffabric.engine.results import Result
-from difffabric.engine.types import Bounds, Model, Network, Origin, Schedule, Skipping
+from difffabric.engine.types import (
+    NEVER_US,
+    UNLIMITED,
+    Bounds,
+    Model,
+    Network,
+    Origin,
+    Schedule,
+    Skipping,
+)
 from difffabric.errors import InputError
 from difffabric.fabric.routing import NO_PORT
 
@@ -99,6 +108,8 @@ def narrowed(model: Model) -> Model:
     slot[used] = np.arange(len(used))
     network = model.network.on_ports(ports)
     switches, peer_switch = np.unique(network.peer_switch, return_inverse=True)
+    if network.switch is not None:  # the last, that of all hosts, is always among them
+        network = network.replace(switch=switches.searchsorted(network.switch))
     switches = np.resize(switches, min(network.switches, count))
     by_switch = {
         name: np.broadcast_to(getattr(network, name), network.switches)[switches]
@@ -177,7 +188,8 @@ def restored(result: Result, model: Model) -> Result:
             **{k: by_port(getattr(series, k)) for k in ("queue_kb", "paused", "gbps")},
             rate_gbps=series.rate_gbps[:, : int(model.origin.connections)],
         )
-    return result.replace(**arrays, series=series)
+    port_classes = jax.tree.map(by_port, result.port_classes)
+    return result.replace(**arrays, port_classes=port_classes, series=series)
 
 
 def padded(models: Sequence[Model]) -> list[Model]:
@@ -192,7 +204,8 @@ def _all_padded(models: Sequence[Model]) -> Iterator[Model]:
     }
     levels = max(each.network.delay_levels for each in models)
     has_bounds = any(each.schedule.bounds for each in models)
-    neutral = {"cnp_gap_per_port": 0.0, "watchdog_us": np.inf, "cnps": np.ones((2, 1))}
+    neutral = {"cnp_gap_per_port": 0.0, "cnps": np.ones((2, 1))}
+    neutral |= {"watchdog_us": [NEVER_US], "timeout_us": NEVER_US, "drain": [[UNLIMITED]]}
     neutral = {
         name: np.asarray(value)
         for name, value in neutral.items()
@@ -212,7 +225,9 @@ def _all_padded(models: Sequence[Model]) -> Iterator[Model]:
 
     models = [*map(alike, models)]
     if len({*map(jax.tree.structure, models)}) > 1:
-        raise InputError("scenarios can be stacked only if their NICs and routing behave alike")
+        raise InputError(
+            "scenarios can be stacked only if their NICs, routing and classes are alike"
+        )
     largest = jax.tree.map(_largest, *models)
     return (_padded(each, largest) for each in models)
 

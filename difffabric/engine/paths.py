@@ -1,24 +1,89 @@
-"""From routes to paths: each one's round trip, speeds and window, from the network's numbers."""
+"""From routes to paths: each one's queues, round trip, speeds and window."""
 
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+import numpy as np
+from jaxtyping import Array, Int
 
 from difffabric.engine.clock import Time
 from difffabric.engine.indexing import take
-from difffabric.engine.types import MBPS_PER_BYTE_PER_US, ByHop, Forwarding, Network, Paths, PerPort
+from difffabric.engine.types import (
+    MBPS_PER_BYTE_PER_US,
+    ByHop,
+    Forwarding,
+    Lanes,
+    Network,
+    Paths,
+    PerPort,
+    Trunks,
+)
 from difffabric.fabric.routing import NO_PORT, Routes
 from difffabric.fabric.trunks import NONE
 
 
-def paths_of(network: Network, routes: Routes, forwarding: Forwarding | None = None) -> Paths:
-    """`forwarding` takes the place of `routes`, if there is any."""
+def with_queues(network: Network) -> Network:
+    """With a port for each class at each of the fabric's, as a step takes it."""
+    classes, ports = network.classes, network.ports
+    if not classes or network.queues_a_port == (count := len(classes.names)) > 1:
+        return network
+    network = network.on_ports(jnp.tile(jnp.arange(ports), count)).replace(queues_a_port=count)
+    own_share = network.of_class(classes.pause_share)
+    return network.replace(
+        pause_share=jnp.where(own_share > 0, own_share, network.pause_share),
+        inflow_share=network.inflow_share / count,
+        trunks=network.trunks and _for_each_class(network.trunks, count, ports),
+    )
+
+
+def _for_each_class(trunks: Trunks, count: int, ports: int) -> Trunks:
+    """Each class has trunks of its own. A hop's lanes stay together."""
+    spans = [np.arange(*span) for span in pairwise(trunks.first_lane)]
+    source = np.concatenate([np.tile(span, count) for span in spans])
+    of_lane = np.concatenate([np.repeat(np.arange(count), len(span)) for span in spans])
+    groups = np.repeat(
+        [each.shape[1] for each in trunks.choices], count * np.diff(trunks.first_lane)
+    )
+    lanes, outlets = Lanes(*(each[source] for each in trunks.lanes)), trunks.outlets
+
+    def outlet(values: Array, of_class: np.ndarray) -> Array:
+        return values + outlets * jnp.where(values == outlets - 1, count - 1, of_class)
+
+    def choices(table: Array) -> Array:
+        return jnp.hstack([jnp.where(table == NONE, NONE, table + n * ports) for n in range(count)])
+
+    of_trunk = np.repeat(np.arange(count), trunks.count)
+    return trunks.replace(
+        lanes=lanes._replace(
+            port=lanes.port + of_lane * ports,
+            trunk=lanes.trunk + of_lane * trunks.count,
+            outlet=outlet(lanes.outlet, of_lane),
+            inlet=outlet(lanes.inlet, of_lane),
+            group=lanes.group + of_lane * groups,
+        ),
+        sole_outlet=outlet(jnp.tile(trunks.sole_outlet, count), of_trunk),
+        choices=tuple(map(choices, trunks.choices)),
+        first_lane=tuple(count * each for each in trunks.first_lane),
+        outlets=count * outlets,
+    )
+
+
+def paths_of(
+    network: Network,
+    routes: Routes,
+    forwarding: Forwarding | None = None,
+    traffic_class: Int[Array, " connection"] | None = None,
+) -> Paths:
+    """Through the queues of these classes, or of the first. `forwarding` takes the place of
+    `routes`, if there is any.
+    """
+    along = partial(_along, with_queues(network), traffic_class)
     if forwarding is None:
-        return _along(network, *routes, None)
-    by_state = jax.vmap(partial(_along, network))(*forwarding)
+        return along(*routes, None)
+    by_state = jax.vmap(along)(*forwarding)
     most = jnp.broadcast_to(by_state.bottleneck.max(axis=0), by_state.bottleneck.shape)
     by_state = by_state._replace(bottleneck=most)
     first = jax.tree.map(lambda each: each[0], by_state)
@@ -33,9 +98,24 @@ def paths_at(network: Network, paths: Paths, now: Time) -> Paths:
     return jax.tree.map(lambda each: each[state], paths.by_state)._replace(by_state=paths.by_state)
 
 
-def _along(network: Network, data: Any, ack: Any, trunk: Array | None) -> Paths:
-    data, ack = (jnp.where(each == NO_PORT, network.ports - 1, each).T for each in (data, ack))
-    hops = data if trunk is None else jnp.where(trunk.T == NONE, data, network.ports + trunk.T)
+def _along(
+    network: Network, traffic_class: Array | None, data: Any, ack: Any, trunk: Array | None
+) -> Paths:
+    def of_class(index: Array, count: int) -> Array:
+        """Among `count` queues or trunks of all classes."""
+        if traffic_class is None:
+            return index.T
+        return index.T + traffic_class * (count // network.queues_a_port)
+
+    data, ack = (
+        jnp.where(each.T == NO_PORT, network.ports - 1, of_class(each, network.ports))
+        for each in (data, ack)
+    )
+    hops = data
+    if trunk is not None and network.trunks:
+        hops = jnp.where(
+            trunk.T == NONE, data, network.ports + of_class(trunk, network.trunks.count)
+        )
     packet_us = network.packet_bytes / network.speed
     by_hop = [
         *(_with_trunks(network, "max", each) for each in (packet_us, network.delay_us)),

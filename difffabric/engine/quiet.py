@@ -52,6 +52,11 @@ def _ticks_to_event(network: Network, state: State) -> Scalar:
     waiting = senders.waiting_bytes > 0
     sending = waiting & (senders.wait_us <= 0)
     sent_us = jnp.where(sending, state.undelivered_bytes / (senders.rate + 1e-9), senders.wait_us)
+    if losses := state.losses:  # with all sent, a gap leaves only the timer to wait for
+        leaves_us = jnp.where(sending, senders.waiting_bytes / (senders.rate + 1e-9), jnp.inf)
+        sent_us = jnp.where(
+            losses.has_gap, jnp.minimum(leaves_us, losses.due_us - step_us), sent_us
+        )
     until_us = jnp.where(messages.stage == Stage.ON_WIRES, messages.clock_us - step_us, 0)
     until_us = jnp.where(messages.stage == Stage.SENDING, sent_us, until_us)
     until_us = jnp.where(messages.stage == Stage.NONE, jnp.inf, until_us).min(axis=0)

@@ -1,18 +1,19 @@
 """What a run shows."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from difffabric.engine import dispatch, endings, explain
 from difffabric.engine.clock import Time
 from difffabric.engine.dispatch import Graph
 from difffabric.engine.gradient.stable import latest
 from difffabric.engine.gradient.starts import inherited_finish_us
+from difffabric.engine.paths import with_queues
 from difffabric.engine.series import averaged
 from difffabric.engine.types import (
     NOT_YET,
@@ -39,6 +40,16 @@ _STALLED_SHARE = 0.01  # of the run, that a queue pair may idle for want of a ro
 _PRECISE_US = 2.0**15  # up to this, float32 holds a time to 2 ns
 
 
+class ByClass(NamedTuple):
+    """Each class's part in the figures of each port."""
+
+    mean_kb: Float[Array, "class port"]
+    marks: Float[Array, "class port"]
+    paused_us: Float[Array, "class port"]
+    sent_bytes: Float[Array, "class port"]
+    dropped_bytes: Float[Array, "class port"]
+
+
 class Result(Pytree):
     """A pytree. An unfinished run has infinite completion and cost, and `status` says why."""
 
@@ -48,6 +59,7 @@ class Result(Pytree):
     peak_queue_kb: Scalar
     paused_us: Scalar  # summed over ports
     cost_us: Scalar
+    dropped_share: Scalar  # of the messages' bytes; above 1 if they are dropped again and again
     marked_packets: Scalar  # expected; a packet counts at each port that marks it
     elapsed_us: Scalar  # the completion, or where the run gave up
     sent_share: Scalar  # of all bytes; with `elapsed_us`, how near an unfinished run came
@@ -61,6 +73,8 @@ class Result(Pytree):
     port_marks: PerPort
     port_paused_us: PerPort
     port_sent_bytes: PerPort
+    port_dropped_bytes: PerPort
+    port_classes: ByClass | None  # where the fabric has several
     port_stuck: Bool[Array, " port"]  # paused, with bytes waiting, when the run ended
     series: Series | None = None
     scenario: Scenario | None = static(default=None)
@@ -70,10 +84,6 @@ class Result(Pytree):
     @property
     def finished(self) -> Bool[Array, ""]:
         return self.outcome == Outcome.FINISHED
-
-    @property
-    def needs_room(self) -> Bool[Array, ""]:
-        return self.outcome == Outcome.OVERFLOWED
 
     @property
     def slowdown(self) -> PerMessage:
@@ -124,7 +134,7 @@ class Result(Pytree):
 
     def summary(self) -> dict[str, Any]:
         """The scalars, as Python numbers."""
-        figures = {name: float(getattr(self, name)) for name in SCALARS}
+        figures = {name: float(getattr(self, name)) for name in (*SCALARS, "dropped_share")}
         return {"finished": bool(self.finished), "status": self.status, **figures}
 
     def messages(self) -> pd.DataFrame:
@@ -143,7 +153,25 @@ class Result(Pytree):
         fabric = self._scenario().fabric
         figures = self._columns("port_", "peak_kb", "mean_kb", "marks", "paused_us", "sent_bytes")
         table = pd.DataFrame({"port": fabric.port_names, "gbps": fabric.port_gbps} | figures)
-        return table.assign(name=fabric.port_labels)
+        return table.assign(name=fabric.port_labels, **self._columns("port_", "dropped_bytes"))
+
+    def classes(self) -> pd.DataFrame:
+        """A row for each traffic class: when its last message ended, its pauses and its drops."""
+        fabric, traffic = self._scenario().fabric, self._scenario().traffic
+        messages = self.messages().assign(bytes=traffic.bytes * traffic.crosses)
+        by_class = messages.groupby(traffic.class_on(fabric))
+        table = by_class.agg({"bytes": "sum", "finish_us": "max"}).reindex(
+            range(len(fabric.classes))
+        )
+        for name in ("paused_us", "dropped_bytes"):
+            table[name] = np.asarray(getattr(self.by_class, name), float).sum(axis=1)
+        return table.set_axis(fabric.class_names).reset_index(names="class")
+
+    @property
+    def by_class(self) -> ByClass:
+        if self.port_classes:
+            return self.port_classes
+        return ByClass(*(getattr(self, f"port_{name}")[None] for name in ByClass._fields))
 
     def collectives(self) -> pd.DataFrame:
         """Each collective's time, and its bus bandwidth as nccl-tests defines it."""
@@ -188,7 +216,8 @@ def cost_us(completion_us: Any, queue_delay_us: Any, paused_us: Any, hosts: Any)
 
 
 def summarize(model: Model, graph: Graph, run: Run) -> Result:
-    network, schedule, state, progress = model.network, model.schedule, run.state, run.progress
+    network, schedule = with_queues(model.network), model.schedule
+    state, progress = run.state, run.progress
     totals, is_stable = Totals(*run.totals), state.gradient == "stable"
     start, finish = dispatch.times(network, graph, run)
     finish_us = finish.total_us
@@ -209,6 +238,9 @@ def summarize(model: Model, graph: Graph, run: Run) -> Result:
     wire_bytes = on_wire * network.wire_bytes(schedule.bytes)
     ideal_us = wire_bytes / paths.slowest + paths.wires_us(network, wire_bytes) + network.startup_us
     in_switch, sent_bytes = ~network.is_nic, totals.data_bytes.sum()
+    dropped = state.losses.dropped_bytes if state.losses else jnp.zeros(network.ports)
+    if state.losses:  # what was sent again counts once
+        sent_bytes = jnp.minimum(sent_bytes, wire_bytes.sum())
     queue_delay_us = (in_switch * totals.queue_byte_us).sum() / jnp.maximum(sent_bytes, 1)
     paused_us, marks = totals.paused_us.sum(), totals.marked_bytes / network.packet_bytes
     cost = cost_us(last_us, queue_delay_us, paused_us, model.hosts)
@@ -216,6 +248,12 @@ def summarize(model: Model, graph: Graph, run: Run) -> Result:
     def by_message(times: Time, us: PerMessage) -> PerMessage:
         return jnp.where(is_real, jnp.where(times.block == NOT_YET, jnp.inf, us)[:-1], 0)
 
+    def by_port(by_queue: PerPort) -> PerPort:
+        return network.by_port(by_queue)[:-1]
+
+    mean_kb = totals.queue_byte_us / jnp.maximum(elapsed_us, 1e-3) / 1000
+    figures = mean_kb, marks, totals.paused_us, totals.sent_bytes, dropped
+    by_class = ByClass(*(network.by_class(each)[:, :-1] for each in figures))
     return Result(
         outcome=outcome,
         completion_us=jnp.where(finished, last_us, jnp.inf),
@@ -223,6 +261,7 @@ def summarize(model: Model, graph: Graph, run: Run) -> Result:
         peak_queue_kb=(in_switch * state.peak_bytes).max() / 1000,
         paused_us=paused_us,
         cost_us=jnp.where(finished, cost, jnp.inf),
+        dropped_share=dropped.sum() / jnp.maximum(wire_bytes.sum(), 1),
         marked_packets=marks.sum(),
         elapsed_us=elapsed_us,
         sent_share=sent_bytes / jnp.maximum(wire_bytes.sum(), 1),
@@ -232,11 +271,13 @@ def summarize(model: Model, graph: Graph, run: Run) -> Result:
         start_us=by_message(start, start.total_us + (finish_us - finish.total_us)),
         finish_us=by_message(finish, finish_us),
         ideal_us=(on_wire * ideal_us)[:-1],
-        port_peak_kb=state.peak_bytes[:-1] / 1000,
-        port_mean_kb=totals.queue_byte_us[:-1] / jnp.maximum(elapsed_us, 1e-3) / 1000,
-        port_marks=marks[:-1],
-        port_paused_us=totals.paused_us[:-1],
-        port_sent_bytes=totals.sent_bytes[:-1],
+        port_peak_kb=state.peak_bytes[: network.fabric_ports - 1] / 1000,
+        port_mean_kb=by_port(mean_kb),
+        port_marks=by_port(marks),
+        port_paused_us=by_port(totals.paused_us),
+        port_sent_bytes=by_port(totals.sent_bytes),
+        port_dropped_bytes=by_port(dropped),
+        port_classes=by_class if network.queues_a_port > 1 else None,
         port_stuck=endings.stuck_ports(network, run)[:-1],
         series=run.series and averaged(run.series, model, elapsed_us),
         start_residual_us=start.residual_us[:-1],

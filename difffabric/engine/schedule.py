@@ -65,6 +65,7 @@ def schedule_of(
         connection=_ended(connection, 0),
         sequence=_ended(np.concatenate([laid, pool]), count),
         bounds=bounds if np.any(bounds) else None,
+        traffic_class=None,
         feed_message=_ended(np.repeat(order, feed_count), count),
         feed_gate=_ended(feeds.indices, gates),
         gate_size=_ended(np.diff(traffic.gates.indptr), 0),

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from difffabric.engine.indexing import only_if
-from difffabric.engine.types import MBPS_PER_BYTE_PER_US, Model, Scalar, Series, State
+from difffabric.engine.types import MBPS_PER_BYTE_PER_US, Model, Network, Scalar, Series, State
 
 _MOST_ROWS, _MOST_CELLS = 2000, 2**23
 _FIRST_ROW = 1 / 8  # of a tick
@@ -44,23 +44,27 @@ def reaching(series: Series, until_us: Scalar) -> Series:
     return only_if(until_us > series.time_us[-1], joined, series)
 
 
-def recorded(series: Series, before: State, after: State, goes_on: Array) -> Series:
+def recorded(
+    network: Network, series: Series, before: State, after: State, goes_on: Array
+) -> Series:
     """With one more step, unless the run is over."""
     series = reaching(series, goes_on * after.now.total_us)
     dt = after.now - before.now
     row = jnp.ceil(after.now.total_us / series.time_us[0]).astype(int) - 1
     row = jnp.where(goes_on, row, len(series.time_us))
-    grown = jax.tree.map(lambda a, b: (a - b)[:-1], after.totals, before.totals)
+    grown = jax.tree.map(lambda a, b: network.by_port(a - b)[:-1], after.totals, before.totals)
     sums = (
         grown.queue_byte_us / 1000,
-        grown.paused_us,
+        grown.paused_us if network.queues_a_port == 1 else jnp.minimum(grown.paused_us, dt),
         grown.sent_bytes * MBPS_PER_BYTE_PER_US / 1000,
         before.rates.rate_mbps / 1000 * (after.senders.rate > 0) * dt,
         dt,
     )
     slots, every = after.working_set, (row, slice(None))
     port, connection = (
-        ((row, slots.ports[:-1]), (row, slots.connections)) if slots else (every, every)
+        ((row, slots.ports[: network.fabric_ports - 1]), (row, slots.connections))
+        if slots
+        else (every, every)
     )
     added = (
         rows.at[cells].add(more, mode="drop")
@@ -69,7 +73,7 @@ def recorded(series: Series, before: State, after: State, goes_on: Array) -> Ser
         )
     )
     held = {
-        name: jnp.broadcast_to(after.control.setting[name], after.turn.shape)
+        name: jnp.broadcast_to(after.control.setting[name], network.fabric_ports)
         for name in series.knobs
     }
     knobs = {

@@ -92,15 +92,15 @@ def most_ticks(network: Network, state: State, steering: Steering) -> Scalar:
 
 def _readings(network: Network, state: State, setting: Setting, elapsed_us: Scalar) -> Readings:
     """Without the port that pads short routes."""
-    counters = state.counters
-    assert counters
+    assert state.counters
+    counters, ports = jax.tree.map(network.by_port, state.counters), network.fabric_ports
     readings = Readings(
         time_us=state.now.total_us,
         elapsed_us=elapsed_us,
-        setting=setting.by_nic(network.ports),
-        gbps=network.rated / BYTES_PER_US_PER_GBPS,
-        is_nic=network.is_nic,
-        queue_kb=state.queues.bytes / 1000,
+        setting=setting.by_nic(network.fabric_ports),
+        gbps=network.rated[:ports] / BYTES_PER_US_PER_GBPS,
+        is_nic=network.is_nic[:ports],
+        queue_kb=network.by_port(state.queues.bytes) / 1000,
         sent_bytes=counters.sent_bytes,
         marked_bytes=counters.marked_bytes,
         paused_us=counters.paused_us,
@@ -128,8 +128,8 @@ def _answer(
             raise unknown("knob", name, table)
         value = jnp.clip(jnp.asarray(given, float), *map(float, table[name].limits))
         may_differ = name in THRESHOLDS or law.knobs_by_nic
-        if value.shape not in ((), (network.ports - 1,) * may_differ):
-            shapes = f" or one for each of {network.ports - 1} ports" * may_differ
+        if value.shape not in ((), (network.fabric_ports - 1,) * may_differ):
+            shapes = f" or one for each of {network.fabric_ports - 1} ports" * may_differ
             raise InputError(f"answer {name} with one number{shapes}, not with shape {value.shape}")
         value = jnp.append(value, value[-1]) if value.ndim else value
         held[name] = _by_port(network, name, value) if may_differ else value
@@ -138,7 +138,10 @@ def _answer(
 
 def _by_port(network: Network, name: str, value: Array) -> Array:
     scales = name in THRESHOLDS and KNOBS[name].scales and not value.ndim
-    return value * (network.threshold_scale if scales else jnp.ones(network.ports))
+    return (
+        value
+        * (network.threshold_scale if scales else jnp.ones(network.ports))[: network.fabric_ports]
+    )
 
 
 def _control(network: Network, state: State, setting: Setting) -> Control:

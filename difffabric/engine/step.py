@@ -1,4 +1,4 @@
-"""The one step: share the NIC, move the queues, end messages, pause, mark, react.
+"""The one step: share the NIC, move the queues, recover, end messages, pause, mark, react.
 
 It knows no message graph. It is told what connections send or cancel, and answers what finished.
 """
@@ -12,8 +12,10 @@ from difffabric.engine.gradient import stable
 from difffabric.engine.indexing import Tree, computed_once, kept
 from difffabric.engine.multipath import follow_routes
 from difffabric.engine.orders import Orders, give
+from difffabric.engine.stages import classes
 from difffabric.engine.stages.counters import count
 from difffabric.engine.stages.feedback import delay_feedback, mark, update_acks
+from difffabric.engine.stages.loss import recover
 from difffabric.engine.stages.messages import end_messages
 from difffabric.engine.stages.nic import port_budgets, share_nic, stall_packets
 from difffabric.engine.stages.pfc import pause
@@ -35,9 +37,11 @@ def step(
     dt = ticks * network.step_us
 
     state = update_acks(network, state)
-    budget = computed_once(port_budgets(network, state, dt))
+    budget = computed_once(classes.share_nics(network, state, port_budgets(network, state, dt)))
     state, sent = _handed_on(share_nic(network, state, budget))
+    budget = classes.share_switches(network, state, budget, sent)
     state, moved = _handed_on(move_queues(network, state, budget, sent))
+    state = recover(network, state, sent, moved, dt)
     state, finished = end_messages(network, state, budget, sent, moved)
     state, paused_share = _handed_on(pause(network, state, budget, sent, moved))
     state, marking = _handed_on(mark(network, state, budget, sent, moved))
@@ -56,7 +60,9 @@ def step(
     is_calm = quiet.is_calm(network, moved, marking + paused_share)
     state = state.replace(
         totals=jax.tree.map(jnp.add, state.totals, more),
-        peak_bytes=jnp.maximum(state.peak_bytes, moved.queue_after),
+        peak_bytes=jnp.maximum(
+            state.peak_bytes, network.by_queue(network.by_port(moved.queue_after))
+        ),
         calm_us=jnp.where(is_calm, state.calm_us + dt, 0),
         steady=~sent.ran_dry & quiet.is_steady(before, state),
     )

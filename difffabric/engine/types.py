@@ -26,6 +26,7 @@ Scalar = Float[Array, ""]
 Count = Int[Array, ""]
 PerPort = Float[Array, " port"]
 PerSwitch = Float[Array, " switch"]
+PerClass = Float[Array, " class"]
 PerLane = Float[Array, " lane"]
 PerTrunk = Float[Array, " trunk"]
 ByHop = Float[Array, " port+trunk"]  # so that a multipath route indexes it as a single path does
@@ -93,9 +94,20 @@ class Trunks(Pytree):
         return per_port.at[self.lanes.port].max(take(per_trunk, self.lanes.trunk))
 
 
+class Classes(Pytree):
+    weight: PerClass
+    precedence: PerClass  # 1; or for a strict class, a factor that outweighs all later classes
+    drop_share: PerClass  # 0 for a lossless class
+    pause_share: PerClass  # 0 for each port's own
+    names: tuple[str, ...] = static()
+
+
 class Network(Pytree):
     """After the fabric's ports comes one that pads short routes: it is infinitely fast, and takes
     no time to cross. After the switches comes one endless buffer, which stands for all hosts.
+
+    A step takes the network that `paths.with_queues` gives, whose ports are the fabric's once for
+    each class: all those of the first class, then all those of the second, and so on.
     """
 
     rated: PerPort
@@ -127,7 +139,14 @@ class Network(Pytree):
     behaviours: Behaviours = static()
     delay_levels: int = static()
     cnp_gap_per_port: Scalar | None = None  # 1 if a receiver keeps the gap between all its CNPs
-    watchdog_us: Scalar | None = None  # the longest that a switch lets a port stay paused
+    watchdog_us: PerPort | None = None  # the longest that its switch lets it stay paused
+    drain: Float[Array, "change port"] | None = None  # the most that a slow receiver takes
+    classes: Classes | None = None  # unless there is just one, and that is lossless
+    queues_a_port: int = static(default=1)  # the classes, once it is by queue
+    switch: Int[Array, " port"] | None = None  # whose buffer holds its queue, if a class is lossy
+    timeout_us: Scalar | None = None  # after which a sender sends again, if anything may be dropped
+    selective: bool = static(default=False)  # otherwise senders go back N
+    drops: bool = static(default=False)  # a class is lossy, or a watchdog has been seen to act
     cnps: Float[Array, "2 port"] | None = None  # 0 where a NIC heeds none, and where it sends none
     trunks: Trunks | None = None  # under spraying and adaptive routing
     link_state: Int[Array, " change"] | None = None  # which of its routes a connection then takes
@@ -135,7 +154,7 @@ class Network(Pytree):
     BY_PORT: ClassVar = (
         *("rated", "speed", "capacity_share", "delay_us", "ack_cost", "is_nic", "marks"),
         *("threshold_scale", "peer_switch", "pause_share", "pause_bytes", "headroom_bytes"),
-        *("inflow_share", "cnps"),
+        *("inflow_share", "cnps", "watchdog_us", "drain", "switch"),
     )
     BY_SWITCH: ClassVar = ("buffer_bytes", "set_aside_bytes")
 
@@ -153,6 +172,34 @@ class Network(Pytree):
         return self.ports + (self.trunks.count if self.trunks else 0)
 
     @property
+    def fabric_ports(self) -> int:
+        """With the one that pads."""
+        return self.ports // self.queues_a_port
+
+    @property
+    def is_lossy(self) -> Bool[Array, " port"] | None:
+        if self.switch is None or not self.classes:
+            return None
+        return self.of_class(self.classes.drop_share > 0)
+
+    def by_class(self, by_queue: Array) -> Array:
+        return by_queue.reshape(*by_queue.shape[:-1], self.queues_a_port, -1)
+
+    def by_port(self, by_queue: Array) -> Array:
+        """The sum over each port's classes."""
+        return by_queue if self.queues_a_port == 1 else self.by_class(by_queue).sum(axis=-2)
+
+    def by_queue(self, by_port: Array) -> Array:
+        """Each port's value, for all its classes."""
+        return by_port if self.queues_a_port == 1 else jnp.tile(by_port, self.queues_a_port)
+
+    def of_class(self, by_class: PerClass) -> PerPort:
+        return jnp.repeat(by_class, self.fabric_ports)
+
+    def port_of(self, queue: Array) -> Array:
+        return queue if self.queues_a_port == 1 else queue % self.fabric_ports
+
+    @property
     def packet_bytes(self) -> Scalar:
         return self.payload_bytes + self.header_bytes
 
@@ -162,6 +209,9 @@ class Network(Pytree):
 
     def capacity(self, now: Time) -> PerPort:
         return self.speed * self.efficiency * self.capacity_share[self.changes_by(now)]
+
+    def drain_bytes(self, now: Time, dt: Scalar) -> PerPort | float:
+        return UNLIMITED if self.drain is None else self.drain[self.changes_by(now)] * dt
 
     def wire_bytes(self, payload_bytes: Array) -> Array:
         """A message's size with its packets' headers."""
@@ -249,6 +299,7 @@ class Schedule(Pytree):
     connection: Int[Array, " message"]  # that carries it, unless it is in the pool
     sequence: Int[Array, " message"]  # each connection's chain in turn, then the pool by start
     bounds: Bounds | None  # by message
+    traffic_class: Int[Array, " message"] | None  # if the fabric has several
     feed_message: Int[Array, " feed"]  # in the order of their turns
     feed_gate: Int[Array, " feed"]
     gate_size: Int[Array, " gate"]
@@ -265,7 +316,7 @@ class Schedule(Pytree):
 
     BY_MESSAGE: ClassVar = (
         *("bytes", "start_us", "start_residual_us", "gap_us", "slack_us", "gate", "first_feed"),
-        *("feed_count", "fresh", "turn", "connection", "sequence", "bounds"),
+        *("feed_count", "fresh", "turn", "connection", "sequence", "bounds", "traffic_class"),
     )
     BY_GATE: ClassVar = ("gate_size",)
     BY_FEED: ClassVar = ("feed_message", "feed_gate")
@@ -331,6 +382,7 @@ class Control(Pytree):
 
     setting: Setting  # with scalars, or with a value for every port
     red: Red
+    weights: PerClass | None  # where classes share ports
     parameters: Any  # the rate law's
     window: Array
     cnp_gap_us: Array
@@ -399,6 +451,13 @@ class PortQueues(Pytree):
     def bytes(self) -> PerPort:
         return self.head + self.closed + self.tail
 
+    def without(self, gone: Bool[Array, " port"]) -> Self:
+        cleared = ("head", "closed", "tail", "age_us")
+        return self.replace(
+            first=jnp.where(gone, self.last, self.first),
+            **{name: jnp.where(gone, 0, getattr(self, name)) for name in cleared},
+        )
+
 
 class Backlog(Pytree):
     """Each connection's part in the pages of each port on its route."""
@@ -443,6 +502,32 @@ class Ingress(Pytree):
     free: PerPort  # of the peer's shared pool
     drain: PerPort  # the rate at which they left in the last step
     paused: Bool[Array, " port"]
+
+
+class Losses(Pytree):
+    """What each connection has lost, and what it knows of that."""
+
+    missing_bytes: PerConnection  # sent in vain, less the stale ones that are still in the fabric
+    has_gap: Connections  # the receiver lacks a packet, which only a NACK or a timeout will bring
+    due_us: PerConnection  # until the sender acts on that
+    # Under go-back-N alone:
+    stale_bytes: PerConnection  # in the fabric since before the sender went back
+    before_gap_bytes: PerConnection  # that will arrive before the gap; less than 0 once it is past
+    awaited_bytes: PerConnection  # of the packet that a NACK has asked for
+    dropped_bytes: PerPort  # so far
+    discarding: Bool[Array, " port"]  # by its watchdog, until the pause ends
+
+    BY_CONNECTION: ClassVar = (
+        *("missing_bytes", "has_gap", "due_us", "stale_bytes", "before_gap_bytes", "awaited_bytes"),
+    )
+
+    def without(self, gone: Connections) -> Self:
+        names = ("missing_bytes", "stale_bytes", "awaited_bytes")
+        return self.replace(
+            **{name: jnp.where(gone, 0, getattr(self, name)) for name in names},
+            has_gap=self.has_gap & ~gone,
+            before_gap_bytes=jnp.where(gone, UNLIMITED, self.before_gap_bytes),
+        )
 
 
 class Acks(Pytree):
@@ -544,6 +629,7 @@ class State(Pytree):
     totals: Totals
     gradient: Gradient | None = static()  # None for a fabric that is not differentiable
     working_set: WorkingSet | None = None
+    losses: Losses | None = None  # where the network drops
     counters: Counters | None = None  # where a controller or a parameter server reads them
 
     @property
@@ -558,7 +644,8 @@ class State(Pytree):
     @property
     def undelivered_bytes(self) -> PerRow:
         """Of each message and those before it."""
-        return self.messages.end_bytes - self.senders.sent_bytes + self.backlog.total_bytes
+        owed = self.messages.end_bytes - self.senders.sent_bytes + self.backlog.total_bytes
+        return owed + (self.losses.missing_bytes + self.losses.has_gap) if self.losses else owed
 
 
 # What one stage of a step hands to the next.
@@ -596,6 +683,13 @@ class Passage(Pytree):
     trunk_stayed: PerTrunk
 
 
+class Drops(Pytree):
+    bytes: PerHop
+    kept_bytes: PerHop  # the other new ones that joined the queue
+    share: PerHop  # of all that arrived at the hop
+    port_bytes: PerPort
+
+
 class Departures(Pytree):
     """What left the ports."""
 
@@ -605,6 +699,7 @@ class Departures(Pytree):
     queue_before: PerPort
     queue_after: PerPort
     passage: Passage | None
+    drops: Drops | None
 
     @property
     def mean_queue(self) -> PerPort:
@@ -711,7 +806,7 @@ class Outcome(IntEnum):
     OVERFLOWED = 4  # more messages were in flight than the run had room for
     INVALID = 5
     STRANDED = 6  # the links leave no message that remains a way to finish
-    WATCHDOG = 7  # a switch would begin to discard, which is not modelled
+    WATCHDOG = 7  # a switch began to discard, in a network that was built not to drop
 
 
 class Run(Pytree):

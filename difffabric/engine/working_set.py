@@ -27,6 +27,7 @@ from difffabric.engine.types import (
     Connections,
     Count,
     Finished,
+    Losses,
     Model,
     Network,
     Progress,
@@ -102,7 +103,10 @@ def run_on_working_sets(
 
     if not sizes:
         return as_it_is(goes_on, run)
-    fits, choose = partial(_fits, slots=sizes[0]), partial(_choose, network, graph.schedule)
+    fits, choose = (
+        partial(_fits, network, slots=sizes[0]),
+        partial(_choose, network, graph.schedule),
+    )
 
     def stretch(carry: tuple[Run, WorkingSet]) -> tuple[Run, WorkingSet]:
         """Post what is due. If that still fits, run on one working set until another is needed."""
@@ -137,10 +141,10 @@ def run_on_working_sets(
     )
 
 
-def _fits(run: Run, slots: Slots) -> Bool[Array, ""]:
+def _fits(network: Network, run: Run, slots: Slots) -> Bool[Array, ""]:
     """Whether all that is busy has a slot."""
     busy = _is_busy(run)
-    port_needed_at = _port_needed_at(run, jnp.where(busy, _NOW, _NEVER))
+    port_needed_at = _port_needed_at(network, run, jnp.where(busy, _NOW, _NEVER))
     return (busy.sum() <= slots.connections) & ((port_needed_at <= _NOW).sum() <= slots.ports)
 
 
@@ -153,7 +157,10 @@ def _choose(
     """
     turn = schedule.turn[_next_messages(schedule, _progress(run))]
     needed_at = jnp.where(_is_busy(run), _NOW, turn)
-    ports = _soonest(_port_needed_at(run, needed_at), slots.ports)
+    ports = _soonest(_port_needed_at(network, run, needed_at), slots.ports)
+    ports = jnp.concatenate(
+        [ports + first for first in range(0, network.ports, network.fabric_ports)]
+    )
     covered = jnp.zeros(network.ports, bool).at[ports].set(True)[_routes(run)].all(axis=0)
     connections = _soonest(jnp.where(covered, needed_at, _NEVER), slots.connections)
     active = covered & jnp.zeros_like(covered).at[connections].set(True)
@@ -186,7 +193,8 @@ def _narrowed(network: Network, run: Run, chosen: WorkingSet) -> Run:
     paths, outer = state.paths.take(connections), state.working_set
     in_fabric = jax.tree.map(take, outer, chosen) if outer else chosen
     control = control_of(network, state.control.setting, state.law, paths)
-    setting = jax.tree.map(lambda each: take(each, ports) if each.ndim else each, control.setting)
+    own = network.by_class(ports)[0]
+    setting = jax.tree.map(lambda each: take(each, own) if each.ndim else each, control.setting)
     control = control.replace(setting=setting)
     slot = jnp.full(network.ports, len(ports) - 1).at[ports].set(jnp.arange(len(ports)))
     paths = paths._replace(data=take(slot, paths.data), ack=take(slot, paths.ack))
@@ -240,12 +248,14 @@ def _routes(run: Run) -> Int[Array, "hop connection"]:
     return jnp.vstack([run.state.paths.data, run.state.paths.ack])
 
 
-def _port_needed_at(run: Run, needed_at: Int[Array, " connection"]) -> Int[Array, " port"]:
-    """When the first connection through each port is. The port that pads routes always is."""
+def _port_needed_at(
+    network: Network, run: Run, needed_at: Int[Array, " connection"]
+) -> Int[Array, " port"]:
+    """By the fabric's port, when its first connection is. The one that pads always is."""
     routes, state = _routes(run), run.state
     holding = (state.queues.bytes > 0) | (state.ingress.held > TOLERANCE_BYTES)
     soonest = jnp.where(holding, _NOW, _NEVER).at[routes].min(needed_at + 0 * routes)
-    return soonest.at[-1].set(_NOW - 1)
+    return network.by_class(soonest).min(axis=0).at[-1].set(_NOW - 1)
 
 
 def _mapped(parts: Callable[[Run], Any], function: Callable[[Array], Array], run: Run) -> Run:
@@ -265,6 +275,7 @@ def _by_connection(run: Run) -> tuple[Any, ...]:
         *(backlog.head, backlog.closed, backlog.tail, backlog.first, backlog.last),
         *(backlog.total_bytes, state.acks.wait_us, history.lag, history.opened, history.waits),
         *(progress.chains, progress.finished),
+        *([getattr(state.losses, name) for name in Losses.BY_CONNECTION] if state.losses else []),
     )
 
 
@@ -275,6 +286,7 @@ def _by_port(run: Run) -> tuple[Any, ...]:
         *(queues.head, queues.closed, queues.tail, queues.head_tick, queues.first, queues.last),
         *(queues.age_us, state.totals, run.totals, run.lost),
         *([] if run.stuck_us is None else [run.stuck_us]),
+        *([state.losses.dropped_bytes, state.losses.discarding] if state.losses else []),
     )
 
 

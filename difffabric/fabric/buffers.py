@@ -30,15 +30,15 @@ def headroom_bytes(fabric: Fabric) -> Float[np.ndarray, " port"]:
         raise InputError(
             f"port {fabric.port_labels[port]} receives {2 * on_wire[port]:,.0f} B after it sends "
             f"a pause, but has {given[port]:,.0f} B of headroom. It would drop packets, "
-            "and loss is not modelled: raise the headroom"
+            "which a lossless class may not: raise the headroom"
         )
     return headroom
 
 
 def reserved_bytes(fabric: Fabric) -> Float[np.ndarray, " node"]:
-    """What each switch's ports need for themselves: reserves and headroom."""
+    """What each switch's ports need for themselves: each lossless class's reserve and headroom."""
     needed = np.bincount(fabric.port_node, headroom_bytes(fabric) + RESERVE_BYTES, fabric.nodes)
-    return needed * (fabric.kind != Kind.HOST)
+    return needed * (fabric.kind != Kind.HOST) * sum(each.lossless for each in fabric.classes)
 
 
 def set_aside_bytes(fabric: Fabric) -> Float[np.ndarray, " node"]:
@@ -76,3 +76,9 @@ def pause_share(fabric: Fabric) -> Float[np.ndarray, " port"]:
     doublings = np.ceil(np.log2(fabric.port_gbps / fabric.host_gbps) - 1e-9)
     # A static threshold may take all of it.
     return np.select([share > 0, static > 0], [share, 1.0], 2.0 ** (doublings.clip(0, 3) - 3))
+
+
+def watchdog_us(fabric: Fabric) -> Float[np.ndarray, " port"]:
+    """After how long a pause a switch discards what waits at each port; infinite for never."""
+    given = _configured(fabric, "watchdog_us") * ~fabric.is_nic
+    return np.where(given > 0, given, np.inf)

@@ -20,7 +20,7 @@ class Pfc:
     headroom_bytes: float | None = None  # of each port; by default 3 × speed × link delay
     resume_bytes: float = 3072  # a pause ends this far below the threshold
     watchdog_us: float | None = None  # a switch discards what is paused for longer
-    # Where switches differ: each port's own share, threshold and headroom, in place of these.
+    # Where switches differ: each port's own share, threshold, headroom and watchdog.
     by_port: tuple["Pfc", ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:

@@ -72,11 +72,24 @@ def padded(ports: np.ndarray, hops: int) -> np.ndarray:
 
 def capacity_schedule(fabric: Fabric) -> tuple[np.ndarray, np.ndarray]:
     """The times of change, from 0, and each link's share of its speed from each of them on."""
-    change_us = np.unique([0.0, *(change.at_us for change in fabric.schedule)])
+    spells = [(each.from_us, each.until_us) for each in fabric.slow_receivers]
+    change_us = np.unique([0.0, *(change.at_us for change in fabric.schedule), *np.ravel(spells)])
+    change_us = change_us[np.isfinite(change_us)]
     shares = np.ones((len(change_us), len(fabric.ends)))
     for change in sorted(fabric.schedule, key=lambda change: change.at_us):
         shares[np.ix_(change_us >= change.at_us, np.array(change.links, int))] = change.share
     return change_us, shares
+
+
+def drain_gbps(fabric: Fabric) -> np.ndarray:
+    """From each time of change on, the most that each port's peer takes; infinite for most."""
+    change_us = capacity_schedule(fabric)[0]
+    gbps = np.full((len(change_us), fabric.ports), np.inf)
+    for each in fabric.slow_receivers:
+        lasts = (each.from_us <= change_us) & (change_us < each.until_us)
+        cells = np.ix_(lasts, fabric.port_peer == each.host)
+        gbps[cells] = np.minimum(gbps[cells], each.gbps)
+    return gbps
 
 
 def link_states(

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 
 from difffabric.errors import InputError, unknown
 from difffabric.fabric import names as naming
+from difffabric.fabric.classes import ONE_CLASS, TrafficClass, check_classes
 from difffabric.fabric.pfc import Pfc
 
 ROUTINGS = ("ecmp", "spray", "adaptive")
@@ -35,6 +36,20 @@ class CapacityChange:
     share: float
 
 
+@dataclass(frozen=True)
+class SlowReceiver:
+    """For a time, or throughout, a host takes only `gbps` off each link, and pauses its switch."""
+
+    host: int
+    gbps: float
+    from_us: float = 0.0
+    until_us: float = np.inf
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.gbps < np.inf and 0 <= self.from_us < self.until_us):
+            raise InputError("a slow receiver needs a rate of 0 or more, and ends after it begins")
+
+
 @dataclass(frozen=True, eq=False)
 class Fabric:
     """Link `i` has two ports: `2i` sends from `ends[i, 0]`, and `2i + 1` from `ends[i, 1]`."""
@@ -52,6 +67,8 @@ class Fabric:
     queue_bytes: float | None = None  # a queue's buffer, where thresholds are given as shares of it
     routing: str = "ecmp"  # one of ROUTINGS
     buffer_shares: tuple[float, ...] = ()  # each node's part of `buffer_bytes`, where they differ
+    classes: tuple[TrafficClass, ...] = ONE_CLASS  # traffic that names none is in the first
+    slow_receivers: tuple[SlowReceiver, ...] = ()
 
     @classmethod
     def of(
@@ -103,6 +120,9 @@ class Fabric:
             raise InputError("the fabric has no host with a link")
         if not 0 < self.buffer_bytes < np.inf:
             raise InputError("a switch's buffer must be above 0 bytes")
+        check_classes(self.classes)
+        if strays := [each.host for each in self.slow_receivers if each.host not in self.hosts]:
+            raise InputError(f"a slow receiver is a host, and node {strays[0]} is none")
         for change in self.schedule:
             if not (change.at_us >= 0 and 0 <= change.share <= 1):
                 raise InputError("a capacity change needs a time from 0 and a share from 0 to 1")
@@ -121,6 +141,19 @@ class Fabric:
     @property
     def ports(self) -> int:
         return 2 * len(self.ends)
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self.classes)
+
+    @property
+    def is_lossy(self) -> bool:
+        return not all(each.lossless for each in self.classes)
+
+    @property
+    def may_drop(self) -> bool:
+        """In a lossy class, or by a PFC watchdog."""
+        return self.is_lossy or any(each.watchdog_us for each in self.pfc.by_port or [self.pfc])
 
     @cached_property
     def hosts(self) -> Int[np.ndarray, " host"]:

@@ -73,11 +73,15 @@ def _differing(scenario: Scenario, setting: Setting) -> list[str]:
     """
     if setting is scenario.setting:
         has_dumps = any(isinstance(each, Dump) for each in scenario.sources)
-        return list(THRESHOLDS if has_dumps else KNOBS)
+        return [*(THRESHOLDS if has_dumps else KNOBS), *scenario.by_class(setting).of_classes]
     old, new = (per_port(scenario, each, spelled_out=True) for each in (scenario.setting, setting))
     marks = np.append(scenario.fabric.marks, False)
-    differs = {name: ~np.isclose(old[name], new[name], rtol=1e-6, atol=0) for name in KNOBS}
-    return [k for k, at in differs.items() if np.any(at & marks if k in THRESHOLDS else at)]
+    names = [*KNOBS, *(name for name in new.of_classes if not name.endswith(".weight"))]
+    differs = {name: ~np.isclose(old[name], new[name], rtol=1e-6, atol=0) for name in names}
+    on_switches = {*THRESHOLDS, *new.of_classes}
+    before, after = scenario.weights(scenario.setting), scenario.weights(setting)
+    knobs = [k for k, at in differs.items() if np.any(at & marks if k in on_switches else at)]
+    return knobs + [f"{name}.weight" for name in after if after[name] != before[name]]
 
 
 def _assembled(to: str, plans: Sequence[Plan]) -> Export:

@@ -16,7 +16,7 @@ from difffabric.formats.text.csv_table import numbers, read_table
 from difffabric.scenario import Scenario
 
 BUNDLED = ("reference", "reference-connectx")
-NAMED = (*BUNDLED, "reference-laws", "reference-multipath")  # the last two only when asked for
+NAMED = (*BUNDLED, "reference-laws", "reference-multipath", "reference-classes", "reference-lossy")
 
 _PACKAGE = Path(__file__).parent.parent
 
@@ -69,7 +69,7 @@ def _is_case(folder: Path) -> bool:
 
 
 def _runs(path: Path, settings: dict[str, Setting]) -> pd.DataFrame:
-    table = read_table(path, ("setting", "seed", *SCALARS))
+    table = read_table(path, ("setting", "seed", *SCALARS), ("dropped_share",))
     for line, name in table["setting"][~table["setting"].isin(settings)].items():
         with at(path, line):
             raise InputError(f"settings.csv has no setting {name!r}")
@@ -77,7 +77,8 @@ def _runs(path: Path, settings: dict[str, Setting]) -> pd.DataFrame:
         with at(path):
             raise InputError("the table has no runs")
     runs = table[["setting"]].assign(seed=numbers(table, "seed", whole=True).astype(int))
-    return runs.assign(**{name: numbers(table, name) for name in SCALARS}).reset_index(drop=True)
+    runs = runs.assign(**{name: numbers(table, name) for name in SCALARS})
+    return runs.assign(dropped_share=numbers(table, "dropped_share", 0)).reset_index(drop=True)
 
 
 def _finishes(path: Path, scenario: Scenario, settings: list[str]) -> pd.DataFrame:

@@ -8,8 +8,8 @@ from typing import Any
 
 import tomli_w
 
-from difffabric.control.knobs import KNOBS, THRESHOLDS
-from difffabric.control.laws import EVERY_KNOB, LAW_KNOBS, LAW_OF_PRESET, law_named
+from difffabric.control.knobs import KNOBS, THRESHOLDS, class_knob
+from difffabric.control.laws import EVERY_KNOB, LAW_KNOBS, LAW_OF_PRESET, knob_named, law_named
 from difffabric.control.setting import Setting
 from difffabric.errors import InputError, at, unknown
 from difffabric.files import PathLike, read_text, read_toml
@@ -143,23 +143,31 @@ def _read_ours(path: Path, scenario: Scenario) -> dict[str, Any]:
             raise InputError("the file sets no knob")
         preset = document.pop("preset", None)
         values = {} if preset is None else Setting.preset(str(preset), scenario).to_dict()
-    for name, written in document.items():
+    for name, written in with_class_knobs(document).items():
         with at(path, key=name):
             values[name] = knob_value(name, written)
     return values
+
+
+def with_class_knobs(table: dict[str, Any]) -> dict[str, Any]:
+    """TOML reads `storage.weight = 2` as a table `storage`; here it is one knob again."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        is_class = isinstance(value, dict) and key not in EVERY_KNOB and not class_knob(key)
+        flat |= {f"{key}.{k}": each for k, each in value.items()} if is_class else {key: value}
+    return flat
 
 
 def knob_value(name: str, written: Any) -> Any:
     """A knob's number, or its numbers by group. Text may carry a unit, as `"1.5 MB"` does."""
     if name == "law":
         return law_named(written)
-    if name not in EVERY_KNOB:
-        raise unknown("knob", name, EVERY_KNOB)
+    knob = knob_named(name)
     if isinstance(written, dict):
         return {group: knob_value(name, each) for group, each in written.items()}
-    value = in_unit(written, EVERY_KNOB[name].unit) if isinstance(written, str) else written
+    value = in_unit(written, knob.unit) if isinstance(written, str) else written
     if isinstance(value, int | float):
-        EVERY_KNOB[name].check(value)
+        knob.check(value)
     return value
 
 

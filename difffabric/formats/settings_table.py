@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from difffabric.control.knobs import THRESHOLDS
+from difffabric.control.knobs import CLASS_KNOBS, THRESHOLDS, class_knob
 from difffabric.control.laws import EVERY_KNOB
 from difffabric.control.setting import Setting
 from difffabric.errors import InputError, at
+from difffabric.fabric.classes import NAME as CLASS_NAME
 from difffabric.fabric.names import numbered
 from difffabric.files import PathLike
 from difffabric.formats.text.csv_table import NOTHING, Extra, quantities, read_table
@@ -17,10 +18,11 @@ from difffabric.scenario import Scenario
 from difffabric.units import in_unit
 
 _BY_GROUP = rf"(?i)({'|'.join(THRESHOLDS)})\.(?!\d+$)(.+)"  # as in `kmin_kb.tier 1`
+_OF_A_CLASS = rf"{CLASS_NAME}\.(?:{'|'.join(CLASS_KNOBS)})"  # as in `storage.weight`
 # Words in the headings of columns that say how a setting did, and of those that say what it is.
 _OUTCOMES = (
-    r"completion|queue delay|peak|paused|cost|job|slowdown|other traffic|loss|score|rank|version"
-    r"|^(start|step|runs|gradients|seconds)$|id|index|no|row|unnamed|date|notes?|comments?|ticket"
+    r"completion|queue delay|peak|paused|dropped|cost|job|slowdown|other traffic|loss|score|rank"
+    r"|version|^(start|step|runs|gradients|seconds)$|id|index|no|row|unnamed|date|notes?|comments?|ticket"
     r"|throughput|fairness|finished|safe|on front|within limits"
 )
 _BEARING = "preset|base|mode|algorithm|cc|ecn|pfc|enabled?|units?"
@@ -34,7 +36,7 @@ def read_settings(path: PathLike, scenario: Scenario) -> dict[str, Setting]:
         ("setting", "law", "seed", *EVERY_KNOB),
         {"name": "setting"},
         ("setting", "law"),
-        further=_BY_GROUP,
+        further=f"{_BY_GROUP}|{_OF_A_CLASS}",
         bears=_bears,
     )
     knobs = [name for name in table.columns if name not in ("setting", "law", "seed")]
@@ -61,7 +63,7 @@ def _bears(extra: Extra) -> bool:
 
 
 def _knob_column(table: pd.DataFrame, name: str) -> np.ndarray:
-    unit = EVERY_KNOB[name.partition(".")[0].lower()].unit
+    unit = (class_knob(name) or EVERY_KNOB[name.partition(".")[0].lower()]).unit
     return quantities(table, name, lambda text, _: in_unit(text, unit), np.nan, unit="")
 
 

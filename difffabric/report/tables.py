@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from difffabric.control.knobs import THRESHOLDS
+from difffabric.control.knobs import THRESHOLDS, class_knob
 from difffabric.control.laws import EVERY_KNOB
 from difffabric.control.setting import Setting
 from difffabric.diagnosis.findings import Diagnosis, delays_text
@@ -25,6 +25,7 @@ FIGURES = {
     "peak_queue_kb": "the longest queue of any switch port",
     "paused_us": "time paused by PFC, summed over ports",
     "cost_us": "completion, with penalties for queues and pauses",
+    "dropped_share": "bytes that switches dropped, over the messages' bytes",
 }
 
 
@@ -32,6 +33,7 @@ def figures(result: Result) -> Rows:
     return [
         {"figure": name, "value": float(getattr(result, name)), "meaning": meaning}
         for name, meaning in FIGURES.items()
+        if name != "dropped_share" or result._scenario().fabric.may_drop
     ]
 
 
@@ -39,6 +41,7 @@ def hottest_ports(result: Result, count: int = 5) -> pd.DataFrame:
     """The switch ports with the longest mean queues, then the ports that were paused longest."""
     ports = result.ports()
     ports["port"] = ports.pop("name")
+    ports = ports if ports["dropped_bytes"].any() else ports.drop(columns="dropped_bytes")
     queued = ports[~result._scenario().fabric.is_nic & (ports["peak_kb"] >= 1)]
     paused = ports[ports["paused_us"] > 0].nlargest(count // 2, "paused_us")
     return pd.concat([queued.nlargest(count, "mean_kb"), paused]).drop_duplicates("port")
@@ -77,15 +80,14 @@ def knob_values(setting: Setting) -> dict[str, str]:
         if len(value) <= 4:
             return ", ".join(f"{group}: {cell(each)}" for group, each in value.items())
         span = " to ".join(dict.fromkeys(cell(end(value.values())) for end in (min, max)))
-        return (
-            f"{span} over {f'{len(value):,} {setting.by}s' if name in THRESHOLDS else 'the NICs'}"
-        )
+        devices = "the ports" if class_knob(name) else "the NICs"
+        return f"{span} over {f'{len(value):,} {setting.by}s' if name in THRESHOLDS else devices}"
 
     return {name: text(name, value) for name, value in setting.to_dict().items()}
 
 
 def about_knob(name: str) -> dict[str, str]:
-    knob = EVERY_KNOB.get(name)
+    knob = EVERY_KNOB.get(name) or class_knob(name)
     return {"unit": knob.unit if knob else "", "meaning": knob.meaning if knob else ""}
 
 
@@ -94,6 +96,11 @@ def facts(scenario: Scenario) -> dict[str, str]:
     crosses, hosts = traffic.crosses, len(fabric.hosts)
     speeds = "/".join(f"{gbps:g}" for gbps in np.unique(fabric.gbps))
     kinds = ", ".join(dict.fromkeys(c.kind for c in traffic.collectives if c.kind != "iteration"))
+    classes = [
+        f"{each.name} ({'strict' if each.strict else f'weight {each.weight:g}'}"
+        f"{', lossy' * (not each.lossless)})"
+        for each in fabric.classes
+    ]
     return {
         "fabric": (
             f"{plural(hosts, 'host')} at {fabric.host_gbps:g} Gb/s, "
@@ -109,5 +116,7 @@ def facts(scenario: Scenario) -> dict[str, str]:
         "NIC": f"{nic.name}, {nic.payload_bytes:,.0f} B packets"
         + f", {nic.efficiency:.1%} of line rate" * (nic.efficiency < 1)
         + f", {nic.startup_us:g} us to start a message" * (nic.startup_us > 0)
-        + f", CNPs {nic.cnp_delay_us:g} us late" * (nic.cnp_delay_us > 0),
-    }
+        + f", CNPs {nic.cnp_delay_us:g} us late" * (nic.cnp_delay_us > 0)
+        + f", {nic.recovery} with a timeout of {cell(nic.retransmit_timeout_us)} us"
+        * fabric.is_lossy,
+    } | ({"classes": ", ".join(classes)} if fabric.is_lossy or classes[1:] else {})

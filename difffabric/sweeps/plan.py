@@ -12,7 +12,7 @@ import pandas as pd
 from difffabric import batch
 from difffabric.batch.fingerprint import fingerprint
 from difffabric.control.controller import Controller
-from difffabric.control.knobs import KNOBS, THRESHOLDS, Knob
+from difffabric.control.knobs import KNOBS, THRESHOLDS, Knob, class_knob
 from difffabric.control.law import RateLaw
 from difffabric.control.laws import EVERY_KNOB, LAW_KNOBS, law_of
 from difffabric.control.setting import Setting
@@ -63,6 +63,7 @@ class Plan:
         bases, seed_list = _bases(scenario, law, settings), _seeds(seeds)
         settled = {name: setting_of(scenario, base) for name, base in bases.items()}
         axes = _shared_knobs(settled.values()) | {k.name: k for k in law.knobs} | FABRIC_NUMBERS
+        axes |= {name: knob for name in (*grid, *sample) if (knob := class_knob(name))}
         on_grid = sweep_axes.grid_points(grid, axes)
         drawn = sweep_axes.random_points(sample, draws, draw_seed, axes, scenario.fabric.host_gbps)
         if twice := [name for name in drawn if name in on_grid]:
@@ -108,7 +109,7 @@ class Plan:
             knobs: Any = values[index]
             scenario = variant(*map(knobs.pop, numbers))
             setting = base(scenario, knobs.pop("setting"))
-            if setting.groups or setting.own or setting.nics:
+            if setting.groups or setting.own or setting.nics or scenario.fabric.classes[1:]:
                 return scenario, setting.replace(**knobs)
             return scenario, replace(setting, **knobs)  # ten times quicker, and runs are short
 
@@ -120,7 +121,7 @@ class Plan:
         """What tells the runs apart: the setting's name, the numbers that differ, and the seed."""
         settings = [_columns(setting_of(self.scenario, base)) for base in self.bases.values()]
         knobs = pd.DataFrame(settings, list(self.bases))
-        swept = [name for name in knobs.columns if name.split(".")[0] in self.points]
+        swept = [name for name in knobs.columns if {name, name.split(".")[0]} & {*self.points}]
         differing = knobs.loc[:, knobs.nunique(dropna=False) > 1]
         points = self.points.join(differing.drop(columns=swept, errors="ignore"), on="setting")
         return points.merge(pd.DataFrame({"seed": self.seeds}), how="cross")
@@ -167,6 +168,9 @@ class Plan:
             build(variant)
             for setting in groupings:
                 variant.group_of_ports(setting)
+        for setting in settings:
+            swept = dict.fromkeys(filter(class_knob, self.points), 1)
+            setting.replace(**swept).check_classes(self.scenario.fabric.class_names)
         nic = self.scenario.nic
         for law, setting in {each.law: each for each in settings}.items():
             if idle := [
@@ -213,7 +217,8 @@ def _bases(scenario: Scenario, law: RateLaw, settings: Settings) -> dict[Any, Se
 
 
 def _columns(setting: Setting) -> dict[str, Any]:
-    values = {name: setting[name] for name in (*LAW_KNOBS[setting.law], *THRESHOLDS, *setting.own)}
+    names = *LAW_KNOBS[setting.law], *THRESHOLDS, *setting.own, *setting.of_classes
+    values = {name: setting[name] for name in names}
     for name in THRESHOLDS if setting.groups else ():
         values |= zip([f"{name}.{each}" for each in setting.groups], values.pop(name), strict=True)
     return {"law": setting.law} | {name: float(value) for name, value in values.items()}

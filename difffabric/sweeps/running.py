@@ -143,6 +143,8 @@ def _figures(results: list[Result], runs: list[Run], jobs: list[Job], whole: boo
         return np.array([getattr(result, name) for result in results])
 
     table = pd.DataFrame({name: column(name) for name in SCALARS}, dtype=float)
+    if runs[0].scenario.fabric.may_drop:
+        table["dropped_share"] = column("dropped_share")
     if jobs:
         names = [f"job:{job.name}" for job in jobs]
         table[names] = times_us(jobs, column("start_us"), column("finish_us"))

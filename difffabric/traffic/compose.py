@@ -102,6 +102,7 @@ def striped(traffic: Traffic, queue_pairs: int) -> Traffic:
         bytes=(traffic.bytes / stripes)[whole],
         window_bytes=(traffic.window_bytes / stripes)[whole],
         fixed_gbps=(traffic.fixed_gbps / stripes)[whole],
+        classes=None if traffic.classes is None else traffic.classes[whole],
         gates=traffic.gates[:, whole],
         queue_pair=np.where(was == OWN_QUEUE_PAIR, was, was * queue_pairs + stripe),
         job_runs=_job_runs(traffic, whole),

@@ -6,12 +6,14 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 from scipy.sparse import block_diag, csr_array
 
-from difffabric.errors import InputError
+from difffabric.errors import InputError, unknown
 from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS
+from difffabric.fabric.classes import ONE_CLASS, TrafficClass, class_name, priority_name
 from difffabric.fabric.topology import Fabric
 
 MAX_MESSAGES = 20_000_000
@@ -66,6 +68,7 @@ class Traffic:
     job_runs: tuple[tuple[str, int], ...] = ()
     # The payload rate at which it is sent whatever the rate law says; 0 leaves it to the law.
     fixed_gbps: Float[np.ndarray, " message"] = field(default_factory=lambda: np.zeros(()))
+    classes: np.ndarray | None = None  # each one's class by name, or "" for the fabric's first
 
     @classmethod
     def of(
@@ -141,6 +144,7 @@ class Traffic:
             ids=tuple(ids) if any(part.ids for part in parts) else None,
             job_runs=tuple(run for part in parts for run in part.job_runs or [("", len(part))])
             * any(part.job_runs for part in parts),
+            classes=_joined_classes(parts),
         )
 
     def __post_init__(self) -> None:
@@ -173,6 +177,43 @@ class Traffic:
     def named(self, name: str) -> Self:
         """The same messages as one job, which tables and pictures show under this name."""
         return self.replace(job_runs=((name, len(self)),))
+
+    def in_class(self, name: str, chosen: ArrayLike = True) -> Self:
+        """With all its messages, or the `chosen` ones, in this one of the fabric's classes."""
+        classes = np.full(len(self), "", object) if self.classes is None else self.classes.copy()
+        classes[np.broadcast_to(chosen, len(self))] = class_name(name)
+        return self.replace(classes=classes)
+
+    def with_its_priorities(self, fabric: Fabric) -> Fabric:
+        """A fabric that names no classes gets one for each priority that the traffic names."""
+        if self.classes is None or fabric.classes != ONE_CLASS:
+            return fabric
+        names = set(pd.unique(self.classes))
+        used = [each for each in (3, 0, 1, 2, 4, 5, 6, 7) if priority_name(each) in names]
+        classes = tuple(TrafficClass(priority_name(each), priority=each) for each in used)
+        return fabric.replace(classes=classes) if classes else fabric
+
+    def by_priority(self, priorities: Int[np.ndarray, " message"], fabric: Fabric | None) -> Self:
+        """One priority alone, which no class of the fabric has, leaves it in the first."""
+        used = np.unique(priorities).tolist()
+        if len(used) == 1 and not (fabric and used[0] in [c.priority for c in fabric.classes[1:]]):
+            return self
+        if not 0 <= used[0] <= used[-1] <= 7:
+            raise InputError(f"a priority is one of 0 to 7, not {max(used, key=abs)}")
+        return self.replace(classes=np.array([*map(priority_name, range(8))], object)[priorities])
+
+    def class_on(self, fabric: Fabric) -> Int[np.ndarray, " message"]:
+        """Each message's index in the fabric's classes."""
+        if self.classes is None:
+            return np.zeros(len(self), int)
+        codes, names = pd.factorize(self.classes)
+        known = {"": 0}
+        for place, each in enumerate(fabric.classes):
+            known |= {} if each.priority is None else {priority_name(each.priority): place}
+            known[each.name] = place
+        if strays := [name for name in names if name not in known]:
+            raise unknown("class", strays[0], fabric.class_names)
+        return np.array([known[name] for name in names])[codes]
 
     @cached_property
     def job_names(self) -> tuple[str, ...]:
@@ -270,6 +311,13 @@ class Traffic:
     def __repr__(self) -> str:
         hosts = len(np.union1d(self.src, self.dst))
         return f"Traffic({len(self):,} messages, {self.bytes.sum() / 1e6:,.1f} MB, {hosts:,} hosts)"
+
+
+def _joined_classes(parts: Sequence[Traffic]) -> np.ndarray | None:
+    if all(part.classes is None for part in parts):
+        return None
+    named = (part.in_class("") if part.classes is None else part for part in parts)
+    return np.concatenate([np.asarray(part.classes) for part in named])
 
 
 def _columns(**given: ArrayLike) -> Sequence[np.ndarray]:

@@ -38,7 +38,7 @@ def thinned(traffic: Traffic, fabric: Fabric, messages: int, ecmp_seed: int = 0)
         queue_pair=queue_pair[kept],
         window_bytes=traffic.window_bytes[sent][kept] * growth,
         fixed_gbps=traffic.fixed_gbps[sent][kept] * growth,
-    )
+    ).replace(classes=None if traffic.classes is None else traffic.classes[sent][kept])
     if fabric.has_parallel_links:
         return sample  # a path cannot tell parallel links apart, but the same hash can
     later = ports[kept, 1:]

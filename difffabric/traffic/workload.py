@@ -63,6 +63,10 @@ class Workload:
         phases = tuple((times * weight, traffic) for weight, traffic in self.phases)
         return replace(self, traffic=compose.repeat(self.traffic, times, gap_us), phases=phases)
 
+    def in_class(self, name: str) -> Self:
+        phases = tuple((weight, traffic.in_class(name)) for weight, traffic in self.phases)
+        return replace(self, traffic=self.traffic.in_class(name), phases=phases)
+
     def delayed(self, us: float) -> Self:
         return replace(self, traffic=compose.delayed(self.traffic, us)) if us else self
 

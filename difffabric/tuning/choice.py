@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from difffabric.control.knobs import THRESHOLDS
+from difffabric.control.knobs import THRESHOLDS, class_knob
 from difffabric.control.setting import Setting
 from difffabric.tuning.evaluation import evaluate, survey
 from difffabric.tuning.problem import Problem
@@ -85,7 +85,7 @@ def _shortened(search: Search, full: Setting, share: float) -> tuple[list[Settin
     idle_first = [names[place] for place in np.argsort(singly.loss(), kind="stable")]
     backs = [idle_first[:count] for count in range(max(len(names), 1))]
     labels = ["fewest knobs"] * len(backs)
-    switches = [name for name in names if name in THRESHOLDS]
+    switches = [name for name in names if name in THRESHOLDS or class_knob(name)]
     if 0 < len(switches) < len(names):
         backs += [switches, [name for name in names if name not in switches]]
         labels += ["NICs alone", "switches alone"]

@@ -29,13 +29,13 @@ class Guards(NamedTuple):
     bytes: dict[str, Float[np.ndarray, " message"]]  # by guard
 
 
-def guards_of(scenario: Scenario) -> Guards | None:
-    """None if the network joins no two hosts."""
+def guards_of(scenario: Scenario) -> list[Guards]:
+    """For each class; none if the network joins no two hosts."""
     fabric, traffic = scenario.fabric, scenario.traffic
     received = np.bincount(traffic.dst, traffic.bytes * traffic.crosses, fabric.nodes)
     hosts = _ring(fabric, int(fabric.hosts[received[fabric.hosts].argmax()]))
     if len(hosts) < 2:
-        return None
+        return []
     patterns = _patterns(len(hosts))
     flows = sorted({flow for pattern in patterns.values() for flow in pattern})
     bytes_a_ms = 1000 * fabric.host_gbps * BYTES_PER_US_PER_GBPS
@@ -46,12 +46,16 @@ def guards_of(scenario: Scenario) -> Guards | None:
     src, dst, queue_pair = np.transpose(flows)
     most = np.max([*sizes.values()], axis=0)
     lasting = tuple(change for change in fabric.schedule if change.at_us == 0 and change.share > 0)
-    together = scenario.replace(
-        fabric=fabric.replace(schedule=lasting),
-        traffic=Traffic.of(hosts[src], hosts[dst], most, queue_pair=queue_pair),
-        limit_us=None,
-    )
-    return Guards(together, sizes)
+    traffic = Traffic.of(hosts[src], hosts[dst], most, queue_pair=queue_pair)
+    fabric = fabric.replace(schedule=lasting, slow_receivers=())
+    first = Guards(scenario.replace(fabric=fabric, traffic=traffic, limit_us=None), sizes)
+    return [first] + [
+        Guards(
+            first.scenario.replace(traffic=traffic.in_class(each)),
+            {f"{name}, in {each}": own for name, own in sizes.items()},
+        )
+        for each in fabric.class_names[1:]
+    ]
 
 
 def _patterns(hosts: int) -> dict[str, Flows]:

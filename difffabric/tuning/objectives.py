@@ -40,6 +40,7 @@ FIGURES = {
     "p99_slowdown": Figure("99th-percentile slowdown"),
     "fairness": Figure("fairness", sign=-1),
     "throughput_gbps": Figure("throughput", sign=-1),
+    "dropped_share": Figure("share dropped", floor=1e-3),
 }
 COMPLETION = list(FIGURES).index("completion_us")
 
@@ -140,9 +141,11 @@ class Objective:
         limits: Limits | None = None,
         scenarios: Sequence[Scenario] = (),
     ) -> Self:
-        """Completion time and pauses are limited to today's, unless `limits` say otherwise."""
+        """Completion time, pauses and drops may not grow, unless `limits` say otherwise."""
         weighted = dict(spec) if isinstance(spec, Mapping) else {spec: 1.0}
-        limited = {"completion_us": "current", "paused_us": "current", **(limits or {})}
+        may_drop = any(each.fabric.may_drop for each in scenarios)
+        usual = ["completion_us", "paused_us", *["dropped_share"] * may_drop]
+        limited = dict.fromkeys(usual, "current") | dict(limits or {})
         weighted = {_figure_named(key, scenarios): value for key, value in weighted.items()}
         limited = {_figure_named(key, scenarios): value for key, value in limited.items()}
         customs = tuple(dict.fromkeys(key for key in (*weighted, *limited) if callable(key)))

@@ -15,7 +15,7 @@ from difffabric.control.law import RateLaw
 from difffabric.control.laws import law_of
 from difffabric.diagnosis.jobs import Job, jobs_of
 from difffabric.engine.padding import cells, shared_size, with_bytes
-from difffabric.engine.types import Model
+from difffabric.engine.types import Model, Network
 from difffabric.errors import InputError, unknown
 from difffabric.scenario import MAX_TIME_US, Scenario
 from difffabric.traffic.compose import repeat
@@ -103,6 +103,8 @@ class Problem:
             raise unknown("way to judge", judge, ("mean", "worst"))
         if len(laws := {each.setting.law for each in scenarios}) > 1:
             raise InputError(f"one setting cannot serve {' and '.join(sorted(laws))}: give one law")
+        if len({each.fabric.class_names for each in scenarios}) > 1:
+            raise InputError("one setting cannot serve fabrics whose classes differ")
         scenarios = _named_apart(scenarios)
         if not objective.fits_phases:
             scenarios = tuple(each.replace(phases=()) for each in scenarios)
@@ -258,12 +260,16 @@ def _shared_sizes(models: Mapping[Key, Model], most_waste: float) -> dict[Key, M
         alike = [
             key
             for key in left
-            if models[key].network.behaviours == largest.network.behaviours
+            if _kind(models[key].network) == _kind(largest.network)
             and most_waste * max(cells(models[key]), _FEW_CELLS) >= cells(largest)
         ]
         sizes |= dict.fromkeys(alike, shared_size([models[key] for key in alike]))
         left = [key for key in left if key not in sizes]
     return sizes
+
+
+def _kind(network: Network) -> tuple:
+    return network.behaviours, network.drops, network.selective
 
 
 def _as_given(scenario: Scenario, owner: int, condition: Condition) -> Case:
@@ -299,10 +305,9 @@ def _phases(scenario: Scenario, condition: Condition) -> tuple[Part, ...]:
 
 
 def _guard_cases(scenario: Scenario, owner: int) -> list[Case]:
-    if (guards := guards_of(scenario)) is None:
-        return []
     return [
         Case(name, owner, _ANY_PATHS, (Part(guards.scenario, sizes=sizes),))
+        for guards in guards_of(scenario)
         for name, sizes in guards.bytes.items()
     ]
 

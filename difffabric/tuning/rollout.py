@@ -46,10 +46,12 @@ def stages(problem: Problem, answer: Setting, draws: Sequence[Draw]) -> pd.DataF
 
 def half_done(old: Setting, new: Setting, nics: Ports, switches: Ports) -> Setting:
     """With the new values at these ports. Both settings are as the engine takes them."""
-    changed = dict.fromkeys((*_NIC_KNOBS, *old.own), nics) | dict.fromkeys(THRESHOLDS, switches)
-    return old.replace(
-        **{k: np.where(np.append(at, False), new[k], old[k]) for k, at in changed.items()}
-    )
+    changed = dict.fromkeys((*_NIC_KNOBS, *old.own), nics)
+    changed |= dict.fromkeys((*THRESHOLDS, *old.of_classes), switches)
+    values = {k: np.where(np.append(at, False), new[k], old[k]) for k, at in changed.items()}
+    # A class has one weight, which changes with the first switch.
+    weights = {k: (new if switches.any() else old)[k] for k in changed if k.endswith(".weight")}
+    return old.replace(**values | weights)
 
 
 def halves(fabric: Fabric, ports: Ports, load: Float[np.ndarray, " port"]) -> dict[str, Ports]:
@@ -74,7 +76,7 @@ def _rows(problem: Problem, answer: Setting, draws: Sequence[Draw]) -> Iterator[
     old, new = (for_engine(problem, scenario, each) for each in (None, answer))
     whole = tuple(
         float(not all(np.allclose(old[name], new[name]) for name in names))
-        for names in ((*_NIC_KNOBS, *old.own), THRESHOLDS)
+        for names in ((*_NIC_KNOBS, *old.own), (*THRESHOLDS, *old.of_classes))
     )
 
     def options(share: float, ports: Ports, figure: str) -> dict[str, Ports]:

@@ -100,7 +100,10 @@ class Search:
         return pd.DataFrame(
             {name: getattr(each, name) for name in Candidate._fields[3:]}
             | {"loss": np.exp(min(each.loss, 20)), "within_limits": each.passes}
-            | {name: _median(each.setting[name]) for name in (*KNOBS, *each.setting.own)}
+            | {
+                name: _median(each.setting[name])
+                for name in (*KNOBS, *each.setting.own, *each.setting.of_classes)
+            }
             for each in self.tried
         )
 

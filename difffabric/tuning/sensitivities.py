@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from difffabric import batch
-from difffabric.control.knobs import KNOBS, THRESHOLDS, Knob
+from difffabric.control.knobs import KNOBS, THRESHOLDS, Knob, class_knob
 from difffabric.control.law import RateLaw
 from difffabric.control.laws import LAW_KNOBS, law_of
 from difffabric.engine.build import build, per_port
@@ -75,6 +75,7 @@ def sensitivity(
         raise InputError("`confirm` must be 0 or more, and a check needs at least 2 seeds")
     setting = setting_of(scenario, setting, law_of(mode).knobs)
     law, scenario = law_of(mode, setting), under_law(scenario, setting).replace(setting=setting)
+    scenario = scenario.replace(setting=scenario.by_class(setting))
     wanted = Objective.of(objective, scenarios=[scenario])
     table, run, loss = (
         _items(scenario, law),
@@ -127,6 +128,7 @@ def _items(scenario: Scenario, law: RateLaw) -> pd.DataFrame:
         elif knob in THRESHOLDS and len(ports):
             at = per_port(scenario, regroup(setting, [scenario], "port"))[knob]
             rows += [(knob, fabric.port_labels[port], port, float(at[port])) for port in ports]
+    rows += [(knob, "every port", 0, float(value)) for knob, value in setting.of_classes.items()]
     return pd.DataFrame(rows, columns=["kind", "name", "index", "value"])
 
 
@@ -158,8 +160,11 @@ def _changed(
         network = network.replace(**{k: scaled(getattr(network, k)) for k in _NUMBERS[kind]})
         return run._replace(model=run.model._replace(network=network)), factor
     setting, now = run.setting, np.asarray(run.setting[kind])
-    ranges = {"kmin_kb": (0, setting.kmax_kb), "kmax_kb": (setting.kmin_kb, np.inf)}
-    values = scaled(now).clip(*ranges.get(kind, knobs[kind].limits))
+    ranges = {kind: (class_knob(kind) or knobs[kind]).limits}
+    for kmin, kmax in setting.threshold_pairs():
+        ranges |= {kmin: (0, np.min(setting[kmax]) if now.ndim == 0 else setting[kmax])}
+        ranges |= {kmax: (np.max(setting[kmin]) if now.ndim == 0 else setting[kmin], np.inf)}
+    values = scaled(now).clip(*ranges[kind])
     moved = (values[chosen(now)].sum() + 1e-30) / (now[chosen(now)].sum() + 1e-30)
     return run._replace(setting=setting.replace(**{kind: values})), moved
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from difffabric.control.knobs import KNOBS, THRESHOLDS, Knob
+from difffabric.control.knobs import KNOBS, THRESHOLDS, Knob, class_knob
 from difffabric.control.laws import LAW_KNOBS
 from difffabric.control.setting import By, Setting
 from difffabric.errors import InputError, unknown
@@ -75,8 +75,10 @@ class Space:
         """
         if by not in get_args(By):
             raise unknown("grouping", by, get_args(By))
-        current, bounds = scenarios[0].setting, bounds or {}
+        current, bounds = scenarios[0].by_class(scenarios[0].setting), bounds or {}
         table = KNOBS | {knob.name: knob for knob in own} | LAW_KNOBS[current.law]
+        of_classes = filter(None, map(class_knob, current.of_classes))
+        table |= {k.name: k for k in of_classes if current.heeds_marks or "weight" in k.name}
         acting = {k for each in scenarios for k in current.acting_knobs(each.nic)}
         acting |= table.keys() - KNOBS.keys()
         names = _free(table, acting, knobs, freeze, bounds)
@@ -152,7 +154,11 @@ class Space:
 
     def adopt(self, setting: Setting) -> Setting:
         """A setting's values for the free knobs, on the grid and within the user's bounds."""
-        setting = replace(setting, own=self.base.own | setting.own)
+        weights = {k: v for k, v in self.base.of_classes.items() if k.endswith(".weight")}
+        setting = replace(
+            setting, own=self.base.own | setting.own, of_classes=weights | setting.of_classes
+        )
+        setting = self.scenarios[0].by_class(setting)
         setting = regroup(setting, self.scenarios, self.base.by)
         return self._on_grid({name: setting[name] for name in self.names})
 
@@ -180,6 +186,7 @@ class Space:
         along.
         """
         setting = setting.with_knobs_of(earlier, [k for k in names if k not in THRESHOLDS])
+        setting = self._classes_in_order(setting, names, xp)
         if not (back := [name for name in THRESHOLDS if name in names]):
             return setting
         if len(back) == len(THRESHOLDS):
@@ -190,6 +197,17 @@ class Space:
         by = kinds.pop() if len(kinds) == 1 else "port"
         setting, earlier = (regroup(each, self.scenarios, by) for each in (setting, earlier))
         return _in_order(setting.with_knobs_of(earlier, back), "kmax_kb" in back, xp)
+
+    def _classes_in_order(self, setting: Setting, back: Collection[str], xp: Any) -> Setting:
+        """A class's kmin takes its kmax along, unless that has been put back, frozen or bounded."""
+        free, moved = {each.knob.name for each in self.axes if not each.hard} - {*back}, {}
+        for kmin, kmax in setting.threshold_pairs()[1:]:
+            if kmax in free:
+                moved[kmax] = xp.maximum(setting[kmin], setting[kmax])
+            else:
+                moved[kmin] = xp.minimum(setting[kmin], setting[kmax])
+        own = {name: value for name, value in moved.items() if name in setting.of_classes}
+        return replace(setting, of_classes=setting.of_classes | own)
 
     def changed(self, setting: Setting) -> list[str]:
         """The free knobs in which the setting differs from the current one, on any device."""

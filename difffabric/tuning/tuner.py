@@ -13,7 +13,7 @@ from difffabric.control.law import RateLaw
 from difffabric.control.laws import is_users
 from difffabric.control.setting import By, Setting
 from difffabric.errors import InputError, unknown
-from difffabric.scenario import Scenario
+from difffabric.scenario import Scenario, check_scenario
 from difffabric.simulation import setting_of
 from difffabric.tuning import starts as known
 from difffabric.tuning.black_box import BASELINES, polish
@@ -60,11 +60,12 @@ def tune(
 
     `objective` is a figure's name, a JAX function of a `Result` (positive; less is better), or a
     dict of those with weights. `limits` maps figures to a number, `"current"` or None (no limit);
-    completion time and pauses are limited to the current setting's unless they are named there.
+    completion time, pauses and drops are limited to today's unless they are named there.
     `"job:NAME"` is a figure too: that job's time.
 
     `knobs` are tuned (by default all that the NIC has, but `window`), less those in `freeze`,
-    within `bounds`. Thresholds are for the whole fabric, or `by` speed, tier or port.
+    within `bounds`. Thresholds are for the whole fabric, or `by` speed, tier or port. Each class
+    after the first has its own, and a weight: `"storage.kmin_kb"`, `"storage.weight"`.
 
     Candidates are judged as given and under `conditions` (by default a set around the given one),
     by their mean or their worst. They must also slow no other traffic on the same fabric;
@@ -78,6 +79,7 @@ def tune(
     is shown each best setting so far, and Ctrl-C ends the search with it.
     """
     scenarios = (scenario,) if isinstance(scenario, Scenario) else tuple(scenario)
+    scenarios = tuple(map(_with_class_knobs, scenarios))
     if method not in METHODS:
         raise unknown("method", method, METHODS)
     if not (0 < effort <= 1000 and 0 <= worth < 1):
@@ -148,6 +150,13 @@ def begin(
 
     compiling = [partial(compile_gradients, problem, space.adopt(space.base))] if descends else []
     return run_concurrently([started, *compiling])[0]
+
+
+def _with_class_knobs(scenario: Scenario) -> Scenario:
+    check_scenario(scenario)
+    if (setting := scenario.by_class(scenario.setting)) is scenario.setting:
+        return scenario
+    return scenario.replace(setting=setting, sources=scenario.sources)
 
 
 def optimize(search: Search, method: str) -> None:

@@ -86,6 +86,12 @@ def _without_slow_links(scenario: Scenario) -> Model | None:
     return build(scenario.replace(fabric=mended))
 
 
+def _without_slow_receivers(scenario: Scenario) -> Model | None:
+    if not scenario.fabric.slow_receivers:
+        return None
+    return build(scenario.replace(fabric=scenario.fabric.replace(slow_receivers=())))
+
+
 def _with_more_buffer(scenario: Scenario) -> Model | None:
     model = build(scenario)
     buffer_bytes = 4 * np.asarray(model.network.buffer_bytes)
@@ -106,6 +112,7 @@ def _without_skew(scenario: Scenario) -> Model | None:
 WHAT_IF: dict[str, Callable[[Scenario], Model | None]] = {
     "no ECMP collisions": _without_collisions,
     "no slow links": _without_slow_links,
+    "no slow receivers": _without_slow_receivers,
     "four times the buffer": _with_more_buffer,
     "no skew in the traffic": _without_skew,
 }

@@ -19,6 +19,7 @@ from difffabric.sweeps.running import sweep
 
 SURPRISE = 1.5  # a true cost this many times the forecast would mislead a tuner
 PAUSED_SHARE = 0.001  # of the hosts' time, which costs 1%; with less, a run counts as unpaused
+LOSSY_SHARE = 0.01  # with fewer drops, a setting's are not compared
 _LEAST_RANKED = 3
 # Errors are relative to the truth, but to no less than the reference can resolve.
 _RESOLUTION = {"queue_delay_us": 0.01, "peak_queue_kb": 1.0}
@@ -80,13 +81,15 @@ def beside_the_truth(
     runs = sweep(
         case.scenario, case.settings, seeds=seeds, mode=mode, results=True, progress=progress
     )
+    runs["dropped_share"] = [float(each.dropped_share) for each in runs["result"]]
     by_setting = runs.groupby("setting", sort=False)
-    truth = case.runs.groupby("setting")[list(SCALARS)].mean()
-    table = by_setting[list(SCALARS)].mean()
+    figures = [*SCALARS, "dropped_share"]
+    truth, table = case.runs.groupby("setting")[figures].mean(), by_setting[figures].mean()
     table = table.join(truth.add_prefix("true_")).assign(
         finished=by_setting["finished"].all(),
         hosts=len(case.scenario.fabric.hosts),
         message_errors=pd.Series({name: _message_errors(case, own) for name, own in by_setting}),
+        class_errors=pd.Series({name: _class_errors(case, own) for name, own in by_setting}),
     )
     return table.reset_index()
 
@@ -98,7 +101,8 @@ def scored(settings: pd.DataFrame) -> Validation:
         groups = settings.groupby(list(keys), sort=False)
         return pd.DataFrame([dict(zip(keys, at, strict=True)) | _figures(g) for at, g in groups])
 
-    return Validation(rows("mode"), rows("mode", "case"), settings.drop(columns="message_errors"))
+    plain = settings.drop(columns=["message_errors", "class_errors"])
+    return Validation(rows("mode"), rows("mode", "case"), plain)
 
 
 def _message_errors(case: Case, runs: pd.DataFrame) -> np.ndarray:
@@ -112,6 +116,17 @@ def _message_errors(case: Case, runs: pd.DataFrame) -> np.ndarray:
     return errors[~np.isnan(true_us)]
 
 
+def _class_errors(case: Case, runs: pd.DataFrame) -> np.ndarray:
+    """Of each class's last finish, where there are several."""
+    setting, fabric = runs["setting"].iloc[0], case.scenario.fabric
+    if case.finish_us is None or setting not in case.finish_us or len(fabric.classes) == 1:
+        return np.zeros(0)
+    finish_us = np.mean([result.finish_us for result in runs["result"]], axis=0)
+    times = pd.DataFrame({"ours": finish_us, "true": case.finish_us[setting].to_numpy()})
+    last = times.groupby(case.scenario.traffic.class_on(fabric)).max()
+    return (last["ours"] / last["true"] - 1).abs().to_numpy()
+
+
 def _figures(table: pd.DataFrame) -> dict[str, Any]:
     def errors(name: str, rows: pd.DataFrame = table) -> pd.Series:
         truth = rows[f"true_{name}"]
@@ -120,6 +135,9 @@ def _figures(table: pd.DataFrame) -> dict[str, Any]:
     least_us = PAUSED_SHARE * table["hosts"] * table["true_completion_us"]
     paused, truly_paused = table["paused_us"] > least_us, table["true_paused_us"] > least_us
     messages = np.concatenate(table["message_errors"].tolist())
+    classes = np.concatenate(table["class_errors"].tolist())
+    lossy = table[table["true_dropped_share"] > LOSSY_SHARE]
+    drop_ratio = lossy["dropped_share"].clip(lower=1e-9) / lossy["true_dropped_share"]
     ranks = pd.Series([_rank_correlation(case) for _, case in table.groupby("case")])
     return {
         "settings": len(table),
@@ -137,6 +155,9 @@ def _figures(table: pd.DataFrame) -> dict[str, Any]:
         "pause_error_median": _quantile(errors("paused_us", table[truly_paused]), 0.5),
         "pauses_missed": int((truly_paused & ~paused).sum()),
         "pauses_invented": int((paused & ~truly_paused).sum()),
+        "class_error_median": _quantile(classes, 0.5),
+        "class_error_p90": _quantile(classes, 0.9),
+        "dropped_factor_median": _quantile(np.maximum(drop_ratio, 1 / drop_ratio), 0.5),
     }
 
 

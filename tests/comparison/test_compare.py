@@ -45,6 +45,7 @@ def second(source, key, *values):
 def table_of(**times_us):
     runs = [
         {"variant": name, "job": "job", "time_us": time_us, "queue_delay_us": 0, "paused_us": 0}
+        | {"dropped_share": 0}
         for name, times in times_us.items()
         for time_us in times
     ]

@@ -186,6 +186,7 @@ def test_every_mark_reaches_the_receiver_whatever_path_it_was_on(routing, spine)
     marks = 100.0 * (np.arange(fabric.ports) == marking)
     scenario = Scenario(fabric, Traffic.of([0] * 4, 2, 1e6))
     result = result.replace(scenario=scenario, port_marks=marks, port_paused_us=0 * marks)
+    result = result.replace(port_dropped_bytes=0 * marks)
     rise = forecast(result).groupby(["counter", "device"])["rise"].sum()
     assert [rise["np_cnp_sent", "host2"], rise["rp_cnp_handled", "host0"]] == pytest.approx(
         [100] * 2

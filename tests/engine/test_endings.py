@@ -58,10 +58,10 @@ def paused_for(us):
     return Scenario(fabric, Traffic.of([2, 3], 0, 4e6), "pfc-only")
 
 
-def test_a_pause_that_a_watchdog_would_end_is_refused_with_its_ports():
-    with pytest.raises(InputError, match=r"leaf1>spine0.*watchdog.*--ignore watchdog"):
-        simulate(paused_for(8000))
-    assert simulate(paused_for(4500)).finished
+def test_a_watchdog_discards_only_after_its_time_and_a_jitted_run_says_so():
+    scenario = paused_for(8000)
+    assert simulate(scenario).dropped_share > 0 == simulate(paused_for(4500)).dropped_share
+    assert "watchdog began" in difffabric.run(build(scenario), scenario.setting).status
 
 
 IMPOSSIBLE = [

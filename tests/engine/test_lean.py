@@ -10,7 +10,8 @@ import small
 from difffabric import Scenario, Traffic, build, run
 from difffabric.control.laws import law_of
 from difffabric.engine import loop
-from difffabric.fabric import CapacityChange, star
+from difffabric.engine.paths import with_queues
+from difffabric.fabric import CapacityChange, SlowReceiver, TrafficClass, star
 
 # Raise these only for something that every scenario needs.
 MOST_OPERATIONS, MOST_ARRAYS, MOST_GATHERS = 1620, 124, 20
@@ -28,12 +29,17 @@ def step_of(scenario):
     """The operations of one step of a run, and the arrays that it carries."""
     model, law = build(scenario), law_of("sampled", scenario.setting)
     graph, carry = jax.eval_shape(lambda: loop.begin(model, scenario.setting, 0, law, None, None))
+    model = model._replace(network=with_queues(model.network))
     traced = jax.make_jaxpr(loop._step)(model, graph, None, carry)
     return operations(traced.jaxpr), len(jax.tree.leaves(carry))
 
 
 def plain(**traffic):
     return Scenario(star(5), Traffic.of([1, 2, 3, 4], 0, 2e6, **traffic))
+
+
+def on(**fabric):
+    return plain().replace(fabric=star(5).replace(**fabric))
 
 
 def test_the_plain_step_stays_small():
@@ -50,8 +56,20 @@ def test_the_plain_step_stays_small():
         plain().replace(fabric=star(5).replace(schedule=(CapacityChange(200, (0,), 0.5),))),
         plain().replace(nic=plain().nic.replace(cnp_gap="port")),
         plain().replace(nic=plain().nic.replace(stalls_packets=True)),
+        on(classes=(TrafficClass("a"), TrafficClass("b"))),
+        on(classes=(TrafficClass("a", lossless=False),)),
+        on(slow_receivers=(SlowReceiver(0, 10),)),
     ],
-    ids=["dependencies", "windows", "a schedule", "a gap by port", "stalls"],
+    ids=[
+        "dependencies",
+        "windows",
+        "a schedule",
+        "a gap by port",
+        "stalls",
+        "classes",
+        "loss",
+        "drain",
+    ],
 )
 def test_the_plain_step_holds_none_of(scenario):
     assert step_of(scenario)[0].total() > step_of(plain())[0].total()

@@ -50,7 +50,7 @@ def test_each_sender_is_paused_at_the_threshold_that_was_configured(pfc, each_by
 
 def test_headroom_that_would_lose_packets_is_refused():
     scenario = small.incast(5e6, "connectx")
-    with pytest.raises(InputError, match="loss is not modelled"):
+    with pytest.raises(InputError, match="would drop packets"):
         simulate(scenario.replace(fabric=scenario.fabric.replace(pfc=Pfc(headroom_bytes=1000))))
 
 

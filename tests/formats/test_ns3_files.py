@@ -11,6 +11,7 @@ import difffabric
 from difffabric import Fabric, InputError, Traffic
 from difffabric.engine.build import route
 from difffabric.errors import InputWarning
+from difffabric.fabric import star
 from difffabric.fabric.topology import Kind
 from difffabric.formats.detect import Format, detect
 from difffabric.formats.ns3.fct import fct_text, read_fct
@@ -184,12 +185,11 @@ def test_another_algorithm_is_never_dcqcn_in_silence(tmp_path, mode, name):
     [
         ("RP_TIMR", {"config": CONFIG + "RP_TIMR 55\n"}, "line 19: .*write RP_TIMER"),
         ("WINDOW_SIZE", {"config": CONFIG + "WINDOW_SIZE 9000\n"}, "is unknown"),
-        ("ENABLE_PFC", {"config": CONFIG + "ENABLE_PFC 0\n"}, "a lossy fabric"),
+        ("ENABLE_PFC", {"config": CONFIG + "ENABLE_PFC 0\n"}, "that simulator drops"),
         ("L2_ACK_INTERVAL", {"config": CONFIG + "L2_ACK_INTERVAL 64000\n"}, "every packet"),
         ("ERROR_RATE_PER_LINK", {"config": CONFIG + "ERROR_RATE_PER_LINK 0.1\n"}, "loss"),
         ("CC_MODE", {"config": CONFIG.replace("CC_MODE 1", "CC_MODE 10")}, "PINT"),
         ("error_rate", {"topology": TOPOLOGY.replace("s 0\n", "s 0.1\n")}, "line 3: .*loss"),
-        ("priority", {"flows": FLOWS.replace("2 0 3", "2 0 4")}, "several priorities"),
     ],
 )
 def test_what_is_not_modelled_is_refused_unless_ignored(tmp_path, name, files, message):
@@ -233,10 +233,10 @@ def test_the_order_of_a_configs_keys_changes_nothing(tmp_path_factory, lines):
         ("topology", "4 1 3", "4 1 3000000000", "over the limit of 1,000,000"),
         ("topology", "1 3 100", "oops\n1 3 100", "line 4: .* 1 before this line"),
         ("topology", "2 3 100", "2 9 100", "line 5: there is no node 9"),
-        ("topology", "0.000\n", "0.001\n", "line 5: .*loss is not modelled"),
+        ("topology", "0.000\n", "0.001\n", "line 5: .*loss on the wires"),
         ("topology", "100Gb/s", "100GB", "line 5: .*bits or bytes"),
         ("topology", "100Gb/s", "100", "line 5: .*needs a unit"),
-        ("config", "HAS_WIN 0", "ERROR_RATE_PER_LINK 0.01", "line 13: .*loss is not modelled"),
+        ("config", "HAS_WIN 0", "ERROR_RATE_PER_LINK 0.01", "line 13: .*loss on the wires"),
         ("config", "HAS_WIN 0", "LINK_DOWN 2000 1 2", "line 13: LINK_DOWN: no link joins 1 and 2"),
         ("config", "HAS_WIN 0", "LB_MODE 9", "other than ECMP"),
         ("config", "RP_TIMER 300", "RP_TIMER", "line 7: RP_TIMER: no value"),
@@ -283,7 +283,7 @@ _FLOWS = st.tuples(st.integers(1, 999), st.integers(1, 2**32 - 1), st.integers(0
 @given(st.lists(_FLOWS, min_size=1, max_size=12), st.sampled_from(list(SAVED)))
 def test_any_flows_read_back(tmp_path_factory, rows, saved):
     src, size, start_ns = np.array(sorted(rows, key=lambda row: row[2])).T
-    text = flows_text(Traffic.of(src, 0, size, start_us=start_ns / 1000))
+    text = flows_text(Traffic.of(src, 0, size, start_us=start_ns / 1000), star(2))
     (path := tmp_path_factory.getbasetemp() / "any").write_bytes(SAVED[saved](text))
     back = read_flows(path)
     assert (back.src.tolist(), back.bytes.tolist()) == (src.tolist(), size.tolist())

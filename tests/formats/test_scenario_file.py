@@ -267,7 +267,7 @@ def test_every_reference_case_loads_with_all_its_messages(reference):
     assert len(cases) >= 20
     for case in cases:
         scenario, lines = load(case), case.with_name("messages.csv").read_text().splitlines()
-        lasting = case.parent.parent.name in ("reference-connectx", "reference-multipath")
+        lasting = case.parent.parent.name.endswith(("connectx", "multipath", "classes", "lossy"))
         nic = "connectx" if lasting else "hpcc-ns3"
         assert (scenario.name, scenario.nic.name) == (case.parent.name, nic)
         assert scenario.traffic.bytes.tolist() == [int(line.split(",")[3]) for line in lines[1:]]

@@ -227,31 +227,30 @@ TWO_QUEUES = sonic(
     WRED_PROFILE={"LOW": PROFILE | {"green_min_threshold": "100000"}},
 )
 NXOS_MARKING = f"random-detect {MARKING} drop-probability 10 weight 0 ecn"
+NO_PFC = [
+    CUMULUS.replace("lossless", "lossy"),
+    CUMULUS.replace("lossless", "lossy-multi-tc"),
+    CUMULUS + "nv set qos roce enable off",
+    CUMULUS + "nv set qos roce state disabled",
+    CUMULUS + "nv set qos pfc default-global tx disable",
+    EOS.replace("   priority-flow-control on\n", ""),
+    EOS.replace("no-drop", "drop"),
+    EOS + "priority-flow-control all off",
+    NXOS.replace("  service-policy type network-qos net\n", ""),
+    NXOS.replace("mtu 9216", "priority-flow-control mode off"),
+    sonic(PORT_QOS_MAP=on_every_port({"pfc_enable": ""})),
+    JUNOS.replace(" no-loss", ""),
+    JUNOS + "deactivate class-of-service interfaces et-* congestion-notification-profile",
+    NXOS + "priority-flow-control override-interface mode off",
+    CUMULUS + "nv unset qos roce",
+    CUMULUS.replace("nv set qos roce", "# nv set qos roce"),
+]
 LACKS = [
-    ("lossy", CUMULUS.replace("lossless", "lossy")),
-    ("lossy", CUMULUS.replace("lossless", "lossy-multi-tc")),
-    ("lossy", CUMULUS + "nv set qos roce enable off"),
-    ("lossy", CUMULUS + "nv set qos roce state disabled"),
-    ("lossy", CUMULUS + "nv set qos pfc default-global tx disable"),
-    ("lossy", EOS.replace("   priority-flow-control on\n", "")),
-    ("lossy", EOS.replace("no-drop", "drop")),
-    ("lossy", EOS + "priority-flow-control all off"),
-    ("lossy", NXOS.replace("  service-policy type network-qos net\n", "")),
-    ("lossy", NXOS.replace("mtu 9216", "priority-flow-control mode off")),
-    ("lossy", sonic(PORT_QOS_MAP=on_every_port({"pfc_enable": ""}))),
-    ("lossy", JUNOS.replace(" no-loss", "")),
-    (
-        "lossy",
-        JUNOS + "deactivate class-of-service interfaces et-* congestion-notification-profile",
-    ),
-    ("lossy", NXOS + "priority-flow-control override-interface mode off"),
     ("weight", EOS.replace("weight 0", "weight 6")),
     ("weight", NXOS.replace("weight 0", "weight 6")),
     ("weight", EOS.replace(" weight 0", "\n      random-detect ecn weight 6")),
     ("delay", EOS.replace(" weight 0", "\n      random-detect ecn delay threshold 9 microseconds")),
     ("delay", EOS + "   random-detect ecn delay threshold 3 milliseconds"),
-    ("lossy", CUMULUS + "nv unset qos roce"),
-    ("lossy", CUMULUS.replace("nv set qos roce", "# nv set qos roce")),
     ("queue-4", TWO_QUEUES),
     ("shape", EOS.replace("bandwidth percent 90", "shape rate 40 percent")),
     ("shape", NXOS.replace("bandwidth remaining percent 90", "shape min 1 gbps max 9 gbps")),
@@ -271,12 +270,24 @@ LACKS = [
 
 @pytest.mark.parametrize(("name", "text"), LACKS, ids=[name for name, _ in LACKS])
 def test_what_the_model_lacks_is_refused_until_it_is_ignored(tmp_path, name, text):
-    with pytest.raises(InputError, match=f"--ignore {name} to go on") as refusal:
+    with pytest.raises(InputError, match=f"--ignore {name} to go on"):
         running(tmp_path, text)
-    assert ("has no PFC" in str(refusal.value)) == (name == "lossy")
     with ignoring(name):
         scenario = running(tmp_path, text)
     assert name == "queue-4" or "Ignored as asked" in scenario.cautions[-1]
+
+
+@pytest.mark.parametrize("text", NO_PFC, ids=range(len(NO_PFC)))
+def test_a_switch_with_no_pfc_is_lossy_and_the_caution_says_what_is_assumed(tmp_path, text):
+    scenario = running(tmp_path, text)
+    assert scenario.fabric.is_lossy and "retransmit_timeout" in "".join(scenario.cautions)
+    with ignoring("lossy"):
+        assert not running(tmp_path, text).fabric.is_lossy
+
+
+def test_cumuluss_lossy_mode_for_several_classes_has_thresholds_of_its_own(tmp_path):
+    scenario = running(tmp_path, "nv set qos roce mode lossy-multi-tc")
+    assert scenario.fabric.is_lossy and thresholds(scenario) == [166.912, 239.616, 0.05]
 
 
 def test_named_thresholds_are_quoted_and_never_read_as_no_marking(tmp_path):

@@ -95,7 +95,7 @@ def test_waits_are_read_under_their_other_names(saved, text):
         ("timestamp", "Mon 10:00", "Mon 10:01"),
         ("blockedBy", "", "a"),
         ("folgt", "", "a"),
-        ("priority", 3, 4),
+        ("dscp", 26, 34),
         ("aftr", "", "x"),
     ],
 )

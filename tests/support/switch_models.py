@@ -44,6 +44,7 @@ class Flat:
     """NVUE and Junos: a set of lines. Setting a leaf replaces its value, but a list grows."""
 
     LEAVES = "min-threshold|max-threshold|probability|ecn|profile|scheduler|scheduler-map"
+    LEAVES += "|bw-percent|percent"
 
     def __init__(self, text, add, remove):
         self.state, self.add, self.remove = set(), add, remove
@@ -69,7 +70,7 @@ class Flat:
 class Modes:
     """EOS and NX-OS: nested dicts of lines."""
 
-    SINGLE = r"random-detect (ecn )?minimum|service-policy type queuing output"
+    SINGLE = r"random-detect (ecn )?minimum|service-policy type queuing output|bandwidth"
 
     def __init__(self, text):
         self.tree = {}

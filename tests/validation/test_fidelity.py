@@ -56,6 +56,8 @@ def test_a_sender_that_meets_a_floor_of_1_mbps_stalls_as_in_ns3():
     [
         "reference-connectx/cx-incast-16",
         "reference-multipath/adaptive-slow-link",
+        "reference-classes/three-to-one",
+        "reference-lossy/incast-8-go-back-n",
         "reference-laws/dctcp-incast-8",
         "reference-laws/timely-incast-8",
         "reference-laws/hpcc-incast-8",

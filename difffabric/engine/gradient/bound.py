@@ -41,7 +41,7 @@ class Bound(NamedTuple):
             return None
         finish = slopes.progress.finish if slopes.progress else slopes.finish
         assert finish
-        figures, by_figure = ((r.totals, r.state.peak_bytes, r.series) for r in (ended, slopes))
+        figures, by_figure = map(_figures, (ended, slopes))
         size = _effect(figures, by_figure) + jnp.abs(finish.us).sum() * ended.state.now.total_us
         return cls(size, _LEAST * size / chunks, chunks)
 
@@ -77,6 +77,11 @@ class Bound(NamedTuple):
         slope = slope.replace(state=state.replace(law=law, control=control), steering=steering)
         most = jnp.where(share < 1, self.most / 2, self.most - effect / _MOST)
         return self._replace(most=jnp.maximum(most, self.least)), slope, scaled(more)
+
+
+def _figures(run: Run) -> Any:
+    losses = run.state.losses
+    return run.totals, run.state.peak_bytes, run.series, losses and losses.dropped_bytes
 
 
 def _moving(run: Run) -> Any:

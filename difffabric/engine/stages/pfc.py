@@ -14,6 +14,7 @@ from difffabric.engine.types import (
     Ingress,
     Network,
     PerPort,
+    PerSwitch,
     Scalar,
     Sent,
     State,
@@ -42,7 +43,12 @@ def allowance_bytes(network: Network, state: State, dt: Scalar) -> PerPort:
     space = jnp.maximum(own_space, 0) + network.inflow_share * ingress.free
     # A step is longer than a tick only while nothing queues.
     fits = space * jnp.maximum(dt / network.step_us, 1) + ingress.drain * dt
-    return jnp.where(ingress.held > RESERVE_BYTES, jnp.clip(allowed, 0, fits), fits)
+    allowed = jnp.where(ingress.held > RESERVE_BYTES, jnp.clip(allowed, 0, fits), fits)
+    if network.is_lossy is not None:
+        allowed = jnp.where(network.is_lossy, network.speed * dt, allowed)
+    if network.drain is not None:
+        allowed = jnp.minimum(allowed, network.drain_bytes(state.now, dt))
+    return allowed
 
 
 def _threshold_fall(network: Network, ingress: Ingress, gap: PerPort, dt: Scalar) -> PerPort:
@@ -75,21 +81,29 @@ def pause(
     # A port that runs out of bytes within the step is not paused for the rest of it.
     sending = jnp.where(moved.port_bytes < 0.999 * allowed, moved.port_bytes / (allowed + 1e-3), 1)
     paused_share = jnp.where(allowed <= 0, 1, closed * sending)
+    if network.is_lossy is not None:  # a slow receiver holds it back, but cannot pause it
+        paused_share *= ~network.is_lossy
 
     held = segment_sum(state.paths.hops[:-1], state.backlog.bytes, network.hop_count)
     if moved.passage:
         state, held = multipath.held_by_port(state, moved.passage, held)
     shared = _shared_bytes(network, state, held)
-    used = segment_sum(network.peer_switch, shared, network.switches)
-    free = jnp.maximum(network.buffer_bytes - network.set_aside_bytes - used, 0)
+    if network.is_lossy is not None:
+        shared = jnp.where(network.is_lossy, held, shared)
     ingress = Ingress(
         held=held,
         shared=shared,
-        free=take(free, network.peer_switch),
+        free=take(free_bytes(network, shared), network.peer_switch),
         drain=jnp.maximum(state.ingress.held + moved.port_bytes - held, 0) / budget.dt,
         paused=paused_share > 0,
     )
     return state.replace(ingress=ingress), paused_share
+
+
+def free_bytes(network: Network, shared: PerPort) -> PerSwitch:
+    """Of each switch's shared pool."""
+    used = segment_sum(network.peer_switch, shared, network.switches)
+    return jnp.maximum(network.buffer_bytes - network.set_aside_bytes - used, 0)
 
 
 def _shared_bytes(network: Network, state: State, held: PerPort) -> PerPort:

@@ -21,6 +21,7 @@ from jaxtyping import Array, Bool, Int
 from difffabric.engine import multipath
 from difffabric.engine.gradient import rings
 from difffabric.engine.indexing import put, segment_sum, take, take_small
+from difffabric.engine.stages import loss
 from difffabric.engine.types import (
     NO_PAGE,
     PAGES,
@@ -28,6 +29,7 @@ from difffabric.engine.types import (
     Backlog,
     Budget,
     Departures,
+    Drops,
     Network,
     Passage,
     PerHop,
@@ -67,8 +69,8 @@ def move_queues(
     backlog, old_bytes = _serve_connections(state.backlog, moves, ports)
 
     spare = jnp.maximum(service - before, 0)
-    arrived, stayed = acks, (1 - _passing_share(spare, acks)) * acks
-    flow, joined = sent.bytes, []
+    arrived, stayed = acks, (acks_stayed := (1 - _passing_share(spare, acks)) * acks)
+    flow, joined, queuing = sent.bytes, [], []
     for hop, (port, old_here) in enumerate(zip(ports, old_bytes, strict=True), 1):
         arriving = segment_sum(port, flow, network.hop_count)
         if passage:
@@ -77,20 +79,32 @@ def move_queues(
         arrived, stayed = arrived + arriving, stayed + staying * arriving
         if passage:
             passage, staying = multipath.join(passage, hop, entering, staying)
-        joined.append(flow * take(staying, port))
+        queuing.append(take(staying, port))
+        joined.append(flow * queuing[-1])
         flow = flow - joined[-1] + old_here
 
-    queues = queues.replace(tail=queues.tail + stayed)
+    kept, port_kept, drops = jnp.stack(joined), stayed, None
+    if state.losses:
+        at_port = by_hop = loss.dropped_share(network, state, queues.bytes, stayed)
+        if passage:
+            passage, by_hop = multipath.dropped(passage, at_port)
+        share = take(by_hop, ports)
+        # ACKs are never dropped, but are too few to keep apart.
+        lost_bytes = at_port * jnp.maximum(stayed - acks_stayed, 0)
+        drops = Drops(kept * share, kept * (1 - share), jnp.stack(queuing) * share, lost_bytes)
+        kept, port_kept = drops.kept_bytes, stayed * (1 - at_port)
+    queues = queues.replace(tail=queues.tail + port_kept)
     after = queues.bytes
     held_up = (after > 0) | (service <= 0)
     age_us = jnp.where(spare > 0, budget.dt * after / (arrived + 1e-3), queues.age_us * held_up)
-    backlog = backlog.replace(tail=backlog.tail + jnp.stack(joined))
+    backlog = backlog.replace(tail=backlog.tail + kept)
     backlog = backlog.replace(total_bytes=sum(backlog.bytes, jnp.zeros_like(flow)))
     port_bytes = jnp.minimum(service, before) + arrived - stayed + sent.port_bytes
     state = state.replace(queues=queues.replace(age_us=age_us), backlog=backlog)
     if trunk_queues and passage:
         state = state.replace(trunk_queues=multipath.queued(trunk_queues, passage))
-    return state, Departures(flow, port_bytes, service, before, after, passage)
+    moved = Departures(flow, port_bytes, service, before, after, passage, drops)
+    return loss.discard(network, state, budget, moved)
 
 
 def _serve_trunks(

@@ -18,7 +18,8 @@ from difffabric.engine.types import (
 
 
 def react(network: Network, state: State, sent: Sent, heard: Echo, dt: Scalar) -> State:
-    packet_rate, nic_port = heard.acknowledged / network.packet_bytes, state.paths.data[0]
+    packet_rate = heard.acknowledged / network.packet_bytes
+    nic_port = network.port_of(state.paths.data[0])
     feedback = Feedback(
         elapsed_us=dt,
         packets=packet_rate * dt,
@@ -26,7 +27,7 @@ def react(network: Network, state: State, sent: Sent, heard: Echo, dt: Scalar) -
         sent_bytes=sent.bytes,
         rtt_us=heard.rtt_us,
         line_mbps=state.paths.line_mbps,
-        uniform=_uniform(state),
+        uniform=uniform(state),
         cnp_share=cnp_share(network, state, packet_rate * heard.marked),
         nic_port=take(state.working_set.ports, nic_port) if state.working_set else nic_port,
         burst_packets=state.history.waits.burst_packets,
@@ -67,7 +68,7 @@ def cnp_share(network: Network, state: State, mark_rate: PerConnection) -> PerCo
         return all_free
 
     def shared() -> PerConnection:
-        receiver = state.paths.ack[0]
+        receiver = network.port_of(state.paths.ack[0])
         others = take(segment_sum(receiver, mark_rate, network.ports), receiver) - mark_rate
         return 1 / (1 + per_port * state.control.cnp_gap_us * others)
 
@@ -83,7 +84,7 @@ def _base_rtt_us(network: Network, state: State) -> PerConnection:
     return jnp.maximum(payload_bytes * MBPS_PER_BYTE_PER_US / state.paths.line_mbps, 1e-3)
 
 
-def _uniform(state: State) -> PerConnection:
+def uniform(state: State) -> PerConnection:
     """A number in [0, 1) that depends on the seed, the time and the connection alone."""
     u = jnp.uint32
 

@@ -14,6 +14,7 @@ Cell = tuple[int, str, str, str]  # a line, a counter, its port and its value
 
 MAX_LINES = 1_000_000
 
+_OF_A_QUEUE = {"ecnmarked/pkts": "EcnMarked/pkts", "drop/pkts": "Drop/pkts"}
 _NIC = re.compile(
     r"(?i)(?<!\w)(np_ecn_marked_roce_packets|np_cnp_sent|rp_cnp_handled"
     r"|rx_prio(\d)_pause(?:_duration)?)(?!\w)[\"' \t:=]*+(\S*)"
@@ -88,7 +89,7 @@ def _of_sonic(path: PathLike, lines: list[tuple[int, str]], priority: int) -> It
         elif not _ROW.match(text):
             is_heading = _RULE.fullmatch(below) and not _RULE.fullmatch(text)
             header = [] if is_heading or _COMMAND.search(text) else header
-        elif {f"pfc{priority}", "ecnmarked/pkts"} & {*header}:
+        elif {f"pfc{priority}", *_OF_A_QUEUE} & {*header}:
             with at(path, line):
                 if len(words) != len(header):
                     raise InputError(f"{len(words)} cells, but the header has {len(header)}")
@@ -96,7 +97,7 @@ def _of_sonic(path: PathLike, lines: list[tuple[int, str]], priority: int) -> It
             if f"pfc{priority}" in row:
                 yield line, f"PFC {header[0][-2:].capitalize()}", words[0], row[f"pfc{priority}"]
             elif row.get("txq", "").upper() == f"UC{priority}":
-                yield line, "EcnMarked/pkts", words[0], row["ecnmarked/pkts"]
+                yield from ((line, v, words[0], row[k]) for k, v in _OF_A_QUEUE.items() if k in row)
 
 
 def rises(first: Reading, second: Reading) -> dict[str, dict[str, float]]:

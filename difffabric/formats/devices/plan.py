@@ -20,6 +20,7 @@ class Target:
     interfaces: Sequence[str] = ()  # for sysfs
     traffic_class: int | None = None
     knobs: Collection[str] = ()  # those asked for; a device keeps its own value of every other
+    priority: int | None = None  # of the class, which each switch maps to one of its queues
 
 
 @dataclass(frozen=True)

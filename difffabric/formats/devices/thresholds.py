@@ -31,7 +31,9 @@ class Profile(NamedTuple):
     @property
     def name(self) -> str:
         """A name that every switch accepts."""
-        group = self.group.replace("tier ", "T").replace(">", "to").replace("#", "n")
+        group = (
+            self.group.replace("tier ", "T").replace(">", "to").replace("#", "n").replace(" ", "_")
+        )
         speed = speed_group(self.gbps).replace(".", "p")
         return "_".join(filter(None, ["DIFFFABRIC", group, speed]))
 
@@ -81,6 +83,14 @@ def port_profiles(scenario: Scenario, setting: Setting) -> dict[int, Profile]:
 
 def at_ports(scenario: Scenario, setting: Setting) -> dict[int, Ecn]:
     return {port: each.ecn for port, each in port_profiles(scenario, setting).items()}
+
+
+def of_class(scenario: Scenario, setting: Setting, name: str) -> dict[int, Ecn]:
+    """`at_ports`, for a class after the first."""
+    rows = np.transpose([*scenario.in_class(setting, name).values()]).round(9).tolist()
+    return dict(
+        zip(np.flatnonzero(scenario.fabric.marks).tolist(), map(Ecn._make, rows), strict=True)
+    )
 
 
 def from_ports(by_port: Mapping[int, Ecn], scenario: Scenario) -> dict[str, Any]:

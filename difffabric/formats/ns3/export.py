@@ -8,6 +8,7 @@ from difffabric.control.laws import EVERY_KNOB
 from difffabric.control.nic import Nic
 from difffabric.control.setting import Setting
 from difffabric.errors import InputError, warn
+from difffabric.fabric.classes import TrafficClass
 from difffabric.fabric.pfc import Pfc
 from difffabric.formats.devices import thresholds
 from difffabric.formats.devices.grids import on_grid
@@ -24,7 +25,7 @@ def ns3_files(scenario: Scenario, setting: Setting, stop_s: float | None = None)
 
     Traffic with dependencies, if they are ignored, gets no `flow.txt`.
     """
-    _refuse_what_ns3_lacks(scenario)
+    _refuse_what_ns3_lacks(scenario, setting)
     if scenario.nic.behaviours != Nic.named("hpcc-ns3").behaviours:
         warn(f"ns-3's NIC is the hpcc-ns3 profile, not this scenario's {scenario.nic.name}")
     if attributes := attribute_defaults(setting):
@@ -37,14 +38,16 @@ def ns3_files(scenario: Scenario, setting: Setting, stop_s: float | None = None)
         "trace.txt": "0\n",
     }
     if not scenario.traffic.has_dependencies:
-        files["flow.txt"] = flows_text(scenario.traffic)
+        files["flow.txt"] = flows_text(scenario.traffic, scenario.fabric)
     return files
 
 
-def _refuse_what_ns3_lacks(scenario: Scenario) -> None:
+def _refuse_what_ns3_lacks(scenario: Scenario, setting: Setting) -> None:
     fabric, traffic = scenario.fabric, scenario.traffic
     bounded = traffic.window_bytes.any() and not traffic.has_dependencies
     pfc = replace(fabric.pfc, watchdog_us=None)
+    kinds = {replace(each, name="any", priority=None) for each in fabric.classes}
+    are_unlike = kinds != {TrafficClass("any")} or setting.of_classes
     for name, found, cause in (
         ("dependencies", traffic.has_dependencies, "has no dependencies, so it gets no flow.txt"),
         ("fixed-rate", traffic.fixed_gbps.any(), "has no flows of a fixed rate"),
@@ -52,6 +55,8 @@ def _refuse_what_ns3_lacks(scenario: Scenario) -> None:
         ("links", fabric.has_parallel_links, "uses only one link between two nodes"),
         ("change", fabric.schedule, "cannot change a link's capacity during a run"),
         ("routing", fabric.routing != "ecmp", f"has no {fabric.routing} routing"),
+        ("class", are_unlike, "serves lossless classes in turn, with the same thresholds"),
+        ("slow_receiver", fabric.slow_receivers, "has no slow receivers"),
         ("pfc", pfc != Pfc(), "has PFC thresholds of its own, which no file sets"),
     ):
         if found:

@@ -9,11 +9,11 @@ from jaxtyping import Int
 
 from difffabric.errors import InputError, at
 from difffabric.fabric.routing import DESTINATION_PORT
+from difffabric.fabric.topology import Fabric
 from difffabric.files import PathLike
 from difffabric.formats.text.rows import Row, counted, data_rows
 from difffabric.traffic.graph import MAX_MESSAGES, OWN_QUEUE_PAIR, Traffic
 from difffabric.units import natural, number
-from difffabric.unmodelled import not_modelled
 
 _DPORT = str(DESTINATION_PORT)
 _PRIORITY = 3
@@ -30,7 +30,7 @@ class Flows(Traffic):
     origin_s: float = 0.0  # the file's time of the first flow, which is our time 0
 
 
-def read_flows(path: PathLike) -> Flows:
+def read_flows(path: PathLike, fabric: Fabric | None = None) -> Flows:
     header = next(rows := data_rows(path))
     with at(path, header.line):
         if len(header.fields) != 1:
@@ -42,12 +42,10 @@ def read_flows(path: PathLike) -> Flows:
     _refuse_ns3_rdma(path, first)
     table = np.fromiter((_flow(path, row, first) for row in chain([first], rows)), (float, 6))
     src, dst, priority, dport, size, start_s = table.T
-    if len(np.unique(priority)) > 1:
-        with at(path):
-            cause = "the flows have several priorities, and only one lossless queue is modelled"
-            not_modelled("priority", cause, "give them all the same")
     start_us = np.round((start_s - start_s.min()) * 1e6, 4)
     flows = Flows.of(src, dst, size, start_us=start_us, queue_pair=OWN_QUEUE_PAIR)
+    with at(path):
+        flows = flows.by_priority(priority.astype(int), fabric)
     return flows.replace(dport=dport.astype(int), origin_s=float(start_s.min()))
 
 
@@ -94,13 +92,16 @@ def flow_order(traffic: Traffic) -> Int[np.ndarray, " flow"]:
     return order[(traffic.crosses & (traffic.bytes > 0))[order]]
 
 
-def flows_text(traffic: Traffic) -> str:
+def flows_text(traffic: Traffic, fabric: Fabric) -> str:
     if traffic.bytes.max() > _MAX_FLOW_BYTES:
         raise InputError("ns-3 cannot send a flow of 4 GiB or more; split the largest messages")
     start_s = np.maximum(traffic.start_us, traffic.gap_us) / 1e6
+    given = [each.priority for each in fabric.classes]
+    free = (each for each in (_PRIORITY, 4, 5, 6, 7, 2, 1, 0) if each not in given)
+    priority = np.array([next(free) if p is None else p for p in given])[traffic.class_on(fabric)]
     size, dport = np.ceil(traffic.bytes), dports(traffic)
     rows = [
-        f"{traffic.src[i]} {traffic.dst[i]} {_PRIORITY} {dport[i]} {size[i]:.0f} {start_s[i]:.9f}"
+        f"{traffic.src[i]} {traffic.dst[i]} {priority[i]} {dport[i]} {size[i]:.0f} {start_s[i]:.9f}"
         for i in flow_order(traffic)
     ]
     return "\n".join([str(len(rows)), *rows, ""])

@@ -32,7 +32,7 @@ DEFAULTS = {
 # The only value of each key that is modelled, and what any other asks for.
 MODELLED = {
     "RATE_BOUND": (1, "senders that ignore their rate"),
-    "ENABLE_PFC": (1, "a lossy fabric"),
+    "ENABLE_PFC": (1, "the way in which that simulator drops"),
     "ENABLE_IRN": (0, "IRN's loss recovery"),
     "LB_MODE": (0, "load balancing other than ECMP"),
     "NIC_TOTAL_PAUSE_TIME": (0, "a NIC that pauses itself"),

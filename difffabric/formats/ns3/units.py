@@ -31,4 +31,8 @@ def delay_us(text: str) -> float:
 
 def refuse_loss(name: str, error_rate: float) -> None:
     if error_rate:
-        not_modelled(name, f"an error rate of {error_rate:g}: loss is not modelled", "set it to 0")
+        not_modelled(
+            name,
+            f"an error rate of {error_rate:g}: loss on the wires is not modelled",
+            "set it to 0",
+        )

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
+from difffabric import units
 from difffabric.errors import InputError
 from difffabric.fabric import builders
+from difffabric.fabric.classes import TrafficClass, class_name
 from difffabric.fabric.pfc import Pfc
-from difffabric.fabric.topology import MAX_NODES, CapacityChange, Fabric
+from difffabric.fabric.topology import MAX_NODES, CapacityChange, Fabric, SlowReceiver
 from difffabric.files import PathLike, read_text
 from difffabric.formats.cabling import is_cabling, read_cabling
 from difffabric.formats.ns3.topology import read_topology
@@ -149,6 +151,23 @@ class _Change(Table):
         return CapacityChange(self.at_us, tuple(links), self.share)
 
 
+class _Class(Table):
+    name: Annotated[str, AfterValidator(class_name)]
+    weight: Number | None = None
+    lossless: bool | None = None
+    drop_share: Factor | None = None
+    strict: bool | None = None
+    pause_share: Factor | None = None
+    priority: Whole | None = None
+
+
+class _SlowReceiver(Table):
+    hosts: Ids
+    gbps: Annotated[float, BeforeValidator(units.gbps)] = Field(alias="drain")
+    from_us: Time | None = Field(None, alias="from")
+    until_us: Time | None = Field(None, alias="until")
+
+
 class _Pfc(Table):
     share: Factor | None = None
     threshold_bytes: Size | None = Field(None, alias="threshold")
@@ -171,7 +190,7 @@ KINDS: dict[str, type[_Shape]] = {
     "links": _Links,
 }
 # The keys that still hold when a topology file replaces the shape.
-BESIDE_TOPOLOGY = ("routing", "buffer", "nic", "change", "pfc", "ecn")
+BESIDE_TOPOLOGY = ("routing", "buffer", "nic", "change", "pfc", "ecn", "class", "slow_receiver")
 
 
 def read_fabric(top: Section, topology: PathLike | None = None) -> Fabric:
@@ -180,7 +199,7 @@ def read_fabric(top: Section, topology: PathLike | None = None) -> Fabric:
     if topology:
         kept = {k: v for k, v in section.values.items() if k in BESIDE_TOPOLOGY}
         section = replace(section, values=kept | {"topology": str(Path(topology).absolute())})
-    fabric, changes = _shaped(section, "nic", "change", "pfc", "names", "ecn", "routing"), []
+    fabric, changes = _shaped(section, "names", *{*BESIDE_TOPOLOGY} - {"buffer"}), []
     fabric = with_names(section.table("names"), fabric)
     fabric = fabric.replace(**section.table("ecn").parse(_Ecn).given())
     with section.at("routing"):
@@ -191,7 +210,26 @@ def read_fabric(top: Section, topology: PathLike | None = None) -> Fabric:
     with (table := section.table("pfc")).at():
         pfc = Pfc(**table.parse(_Pfc).given())
     pfc = replace(pfc, watchdog_us=None) if is_ignored("watchdog") else pfc
+    fabric = _with_slow_receivers(section, _with_classes(section, fabric))
     return fabric.replace(schedule=tuple(sorted(changes, key=lambda change: change.at_us)), pfc=pfc)
+
+
+def _with_classes(section: Section, fabric: Fabric) -> Fabric:
+    classes: list[TrafficClass] = []
+    for table in section.tables("class"):
+        with table.at():
+            classes.append(TrafficClass(**table.parse(_Class).given()))
+            fabric = fabric.replace(classes=tuple(classes))
+    return fabric
+
+
+def _with_slow_receivers(section: Section, fabric: Fabric) -> Fabric:
+    for table in section.tables("slow_receiver"):
+        with table.at():
+            given = with_ids(table, fabric).parse(_SlowReceiver)
+            more = (SlowReceiver(host, **given.given("hosts")) for host in given.hosts)
+            fabric = fabric.replace(slow_receivers=(*fabric.slow_receivers, *more))
+    return fabric
 
 
 def read_fabric_file(path: PathLike) -> Fabric:

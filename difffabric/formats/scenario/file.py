@@ -1,9 +1,11 @@
 """Scenario files: TOML with a fabric, its traffic and its current setting."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import Field
 
+from difffabric.control.knobs import class_knob
 from difffabric.control.laws import EVERY_KNOB, LAW_PRESETS
 from difffabric.errors import InputError
 from difffabric.files import PathLike
@@ -70,7 +72,8 @@ def scenario_of(
 def with_setting(top: Section, scenario: Scenario) -> Scenario:
     """The scenario under a file's `[setting]`: its preset or law, its files, then its knobs."""
     section = top.table("setting")
-    sources = section.parse(_Sources, ("law", *EVERY_KNOB))
+    section = replace(section, values=settings.with_class_knobs(section.values))
+    sources = section.parse(_Sources, ("law", *EVERY_KNOB, *filter(class_knob, section.values)))
     with section.at("preset"):
         if sources.preset:
             scenario = scenario.replace(setting=spelling(sources.preset))

@@ -31,6 +31,8 @@ class NicNumbers(Table):
     alpha_per_cnp: bool | None = None
     shapes_cuts: bool | None = None
     stalls_packets: bool | None = None
+    recovery: Annotated[str, BeforeValidator(spelling)] | None = None
+    retransmit_timeout_us: Time | None = Field(None, alias="retransmit_timeout")
     priority: Whole | None = None
     ignore_cnps: tuple[str, ...] | None = None
     send_no_cnps: tuple[str, ...] | None = None

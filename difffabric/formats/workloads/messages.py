@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from difffabric.errors import InputError, at
+from difffabric.fabric.classes import class_name
 from difffabric.fabric.topology import MAX_NODES, Fabric
 from difffabric.files import PathLike
 from difffabric.formats.scenario.names import nodes_named
@@ -29,8 +30,8 @@ from difffabric.units import number, size_bytes, time_us
 
 _REQUIRED = ("src", "dst", "bytes")
 _WITH_UNITS = ("bytes", "start", "gap")
-_TEXTS = ("id", "label", "src", "dst", "after", "path", "ack_path")
-_OPTIONAL = ("id", "label", "start", "gap", "queue_pair", "after", "path", "ack_path")
+_TEXTS = ("id", "label", "src", "dst", "after", "path", "ack_path", "class")
+_OPTIONAL = ("id", "label", "start", "gap", "queue_pair", "after", "path", "ack_path", "class")
 _ALIASES = aliases_of(
     src="source, src host, source host, sender, from",
     dst="destination, dest, dst host, destination host, receiver, to",
@@ -38,6 +39,7 @@ _ALIASES = aliases_of(
     start="start time, start at, begin",
     after="depends on, depends, dependencies, deps, waits for, wait for, predecessors",
     queue_pair="qp",
+    **{"class": "traffic class, priority, prio, pg, tc"},
     label="message id, msg id, flow id, task id, message, msg, flow, task, name, index, no, row",
 )
 # Words in the headings of other columns.
@@ -47,7 +49,7 @@ _BEARING = (
     r"|requires|needs|follows|block\w*|start\w*|begin\w*|time|timestamp|when|delay|gap|units?"
     r"|rate|repeats?|enabled|disabled|active|skip|route|via|nic"
 )
-_CLASSES = "priority|prio|pg|class|tc|dscp"
+_CLASSES = "priority|prio|pg|class|tc|dscp"  # in a column that is not taken for the class
 _LABELS = (
     r"comments?|notes?|remarks?|description|label|tag|name|id|index|no|row|unnamed|job|sender"
     r"|receiver|rack|owner|[sd]?port|ip|version"
@@ -110,7 +112,23 @@ def read_messages(path: PathLike, fabric: Fabric | None = None) -> Traffic:
             ids=ids,
         )
         _ = traffic.generations  # raises for messages that wait in a circle
-    return traffic
+    return _in_classes(traffic, table, fabric) if "class" in table else traffic
+
+
+def _in_classes(traffic: Traffic, table: pd.DataFrame, fabric: Fabric | None) -> Traffic:
+    """By priority, or by name. A fabric of one class takes any one name for its own."""
+    cells = without_point(table["class"])
+    if cells.str.fullmatch(r"\d").all():
+        with at(table.attrs["path"]):
+            return traffic.by_priority(cells.to_numpy(int), fabric)
+    names = {c: "" if re.fullmatch(NOTHING, c) else class_name(c) for c in cells.unique()}
+    if len({*names.values()}) == 1 and not (fabric and fabric.classes[1:]):
+        return traffic
+    for line, cell in cells.drop_duplicates().items() if fabric else ():
+        with at(table.attrs["path"], line, "class"):
+            if fabric and names[cell] not in ("", *fabric.class_names):
+                raise InputError(f"the fabric has no class {cell!r}; add a [[fabric.class]]")
+    return traffic.replace(classes=cells.map(names).to_numpy(object))
 
 
 def _bears(extra: Extra) -> bool:

@@ -27,7 +27,9 @@ def read_traffic_file(path: PathLike, fabric: Fabric, nccl: Nccl | None = None) 
         elif form is Format.NCCL:
             work = Workload(read_nccl_traffic(path, fabric, nccl or Nccl()))
         elif form in (Format.MESSAGES, Format.FLOWS, Format.UNKNOWN):
-            traffic = read_messages(path, fabric) if form is Format.MESSAGES else read_flows(path)
+            traffic = (
+                read_messages(path, fabric) if form is Format.MESSAGES else read_flows(path, fabric)
+            )
             traffic.check_hosts(fabric)
             refuse_unused(nccl or Nccl())
             return Workload(traffic)

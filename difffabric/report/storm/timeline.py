@@ -9,7 +9,8 @@ from difffabric.diagnosis.causes import Cause
 from difffabric.diagnosis.jobs import jobs_of
 from difffabric.report.canvas import AFTER, PAUSED, QUEUED, label, legend, shortened
 
-_COLOURS = QUEUED, "#7570b3", "#222222", "#1b9e77", "#a6761d", "#e7298a", "#666666"
+_COLOURS = [QUEUED, "#7570b3", "#222222", "#1b9e77", "#a6761d", "#e7298a", "#666666"]
+_COLOURS += ["#d95f02", "#17becf", "#bcbd22"]
 CAUSE_COLOURS = dict(zip(Cause, _COLOURS, strict=True))
 MOST_JOBS = 8
 _COLUMNS = 300  # of the timeline

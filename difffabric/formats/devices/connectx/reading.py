@@ -75,7 +75,7 @@ def with_behaviours(scenario: Scenario, earlier: Scenario) -> Scenario:
         if is_on := nics.by_nic(_is_on(point, priority), True, *rows):
             off = [k for k in nics_of(scenario.fabric) if not is_on.get(k, is_on[OTHER_NICS])]
             changes[field] = tuple(off) if any(is_on.values()) else (EVERY_NIC,)
-    is_assumed = scenario.nic.priority is None and not _lossless(scenario)
+    is_assumed = scenario.priority is None and not _lossless(scenario)
     if is_assumed and any(map(_is_partly_on, nics.ports)):
         nics.cautions.append(
             f"The NIC dump has DCQCN on for some priorities only, and RoCE is taken to use "
@@ -235,8 +235,8 @@ def _lossless(scenario: Scenario) -> set[int]:
 
 
 def _priority(scenario: Scenario) -> int:
-    if scenario.nic.priority is not None:
-        return scenario.nic.priority
+    if scenario.priority is not None:
+        return scenario.priority
     lossless = _lossless(scenario) or {_USUAL_PRIORITY}
     return _USUAL_PRIORITY if _USUAL_PRIORITY in lossless else min(lossless)
 

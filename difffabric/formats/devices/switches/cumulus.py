@@ -1,5 +1,6 @@
 """Cumulus Linux's NVUE, as `nv config show -o commands` prints it."""
 
+import math
 import re
 import shlex
 from collections.abc import Iterator, Sequence
@@ -29,6 +30,7 @@ from difffabric.formats.devices.switches.switch import (
     Statements,
     Switch,
     Wanted,
+    Weights,
     by_holder,
     check_one_switch,
     check_size,
@@ -49,6 +51,7 @@ _FIELDS = ("min-threshold", "max-threshold", "probability")
 # From NVIDIA's guide: what a class starts from, and what `lossy-multi-tc` gives classes 1 to 3.
 _DEFAULTS = dict(zip(_FIELDS, ("150000", "1500000", "100"), strict=True))
 _MULTI_TC = dict(zip(_FIELDS, ("166912", "239616", "5"), strict=True))
+_ROCE_WEIGHTS = {0: 50.0, ROCE_CLASS: 50.0, 6: math.inf}  # likewise, by class, under `qos roce`
 _SWITCHES_ON = ("roce", "pfc-watchdog", "adaptive-routing")  # these need no value
 _HOSTNAME = ("system", "hostname")
 _COMMAND = re.compile(  # after a prompt, but not in a comment
@@ -137,12 +140,30 @@ class Cumulus(Switch):
         return sorted({each for port in self.ports() for each in self._priorities(port)})
 
     def lossless_queues(self, port: str) -> list[int]:
-        def class_of(priority: int) -> int:
-            path = ("qos", "egress-queue-mapping", _DEFAULT, "switch-priority", str(priority))
-            merged = self._mode not in ("", "lossy-multi-tc") and priority not in (ROCE_CLASS, 6)
-            return units.natural(self.row(*path).get("traffic-class", 0 if merged else priority))
+        return [self.queue_of(port, each) for each in self._priorities(port)]
 
-        return [*map(class_of, self._priorities(port))]
+    def queue_of(self, port: str, priority: int) -> int:
+        path = ("qos", "egress-queue-mapping", _DEFAULT, "switch-priority", str(priority))
+        merged = self._mode not in ("", "lossy-multi-tc") and priority not in (ROCE_CLASS, 6)
+        return units.natural(self.row(*path).get("traffic-class", 0 if merged else priority))
+
+    def _scheduling(self, queue: Queue) -> Key:
+        profile = self._bound(queue.port, "egress-scheduler")
+        return "qos", "egress-scheduler", profile, "traffic-class", str(queue.number)
+
+    def weight(self, queue: Queue) -> float | None:
+        row = self.row(*self._scheduling(queue))
+        if not row and self._mode in ("lossless", "lossy"):
+            return _ROCE_WEIGHTS.get(queue.number)
+        if row.get("mode") == "strict":
+            return math.inf
+        return units.number(row["bw-percent"]) if "bw-percent" in row else None
+
+    def drop_share(self, queue: Queue) -> float | None:
+        row = self.row(
+            *_LOSSLESS_BUFFER[:-1], "egress-lossy-buffer", "traffic-class", str(queue.number)
+        )
+        return _share(row.get("shared-alpha", ""))
 
     def place(self, port: str, number: int) -> Key:
         return self._bound(port, "congestion-control"), str(number)
@@ -229,6 +250,13 @@ class Cumulus(Switch):
                 for place, change in changes:
                     new |= self._written(copy, place, change)
                 new |= {("interface", q.port, *_PROFILES, "profile"): copy for q in queues}
+        return new
+
+    def weighted(self, weights: Weights) -> Statements:
+        new = dict(self.statements)
+        for queue, weight in weights:
+            place = self._scheduling(queue)
+            new |= {(*place, "mode"): "dwrr", (*place, "bw-percent"): str(weight)}
         return new
 
     def _written(self, name: str, place: Key, change: Change) -> Statements:

@@ -1,5 +1,6 @@
 """Arista EOS: thresholds under a `tx-queue`, of a QoS profile or of an interface."""
 
+import math
 import re
 import zlib
 from collections.abc import Iterator, Sequence
@@ -9,9 +10,10 @@ from difffabric import units
 from difffabric.fabric.pfc import Pfc
 from difffabric.fabric.topology import Fabric
 from difffabric.formats.devices.plan import UNCONFIRMED, comment
-from difffabric.formats.devices.switches.indented import Indented, with_modes
+from difffabric.formats.devices.switches.indented import BANDWIDTH, Indented, with_modes
 from difffabric.formats.devices.switches.switch import (
     GIVE_THRESHOLDS,
+    QUEUES,
     Balancing,
     DropsError,
     Key,
@@ -36,7 +38,7 @@ class Eos(Indented):
 
     system = "eos"
     pfc_words = f"`{_PFC} on` and a `no-drop` priority"
-    replaceable = re.compile(rf"{_ECN}(?= minimum)")
+    replaceable = re.compile(rf"{_ECN}(?= minimum)|{BANDWIDTH}")
     indent = "   "
     marking, chance_word = _ECN, "max-mark-probability"
     usual_unit = "bytes"  # sources leave open whether a kbyte has 1000 of them
@@ -91,9 +93,9 @@ class Eos(Indented):
         return sorted({priority for each in modes for priority in self._no_drop(each)})
 
     def lossless_queues(self, port: str) -> list[int]:
-        return [*map(self._queue_of, self._no_drop(self._modes(port)))]
+        return [self.queue_of(port, each) for each in self._no_drop(self._modes(port))]
 
-    def _queue_of(self, priority: int) -> int:
+    def queue_of(self, port: str, priority: int) -> int:
         for source, to in (("cos", "traffic-class"), ("traffic-class", "(?:uc-)?tx-queue")):
             maps = re.findall(rf"(?m)^qos map {source} ([\d ,-]+) to {to} (\d)$", self._global)
             priority = next((int(new) for old, new in maps if priority in expanded(old)), priority)
@@ -115,6 +117,17 @@ class Eos(Indented):
         free = in_profile or [place for place in places if place[0] == own]
         present = [place for place in free if place in self.statements]
         return (*filter(self.marks, places), *present, *free)[0]
+
+    def scheduling(self, queue: Queue) -> list[Key]:
+        return self._places(queue.port, queue.number)
+
+    def weight(self, queue: Queue) -> float | None:
+        """Queues are strict, but for one that says `no priority` and all below it."""
+        for number in range(queue.number, len(QUEUES)):
+            places = self._places(queue.port, number)
+            if self.first(places, "(no priority|priority strict)") == "no priority":
+                return self.percent(queue)
+        return math.inf
 
     def marking_lines(self, place: Key) -> list[str]:
         return self.matches(place, rf"({_ECN} (?!count|delay).*)")

@@ -18,8 +18,10 @@ from difffabric.formats.devices.switches.switch import (
     Change,
     Key,
     LackError,
+    Queue,
     Statements,
     Switch,
+    Weights,
     check_one_switch,
     check_size,
     configuration_text,
@@ -28,6 +30,7 @@ from difffabric.formats.devices.switches.switch import (
 )
 from difffabric.formats.devices.thresholds import Ecn, Profile
 
+BANDWIDTH = "bandwidth (?:remaining )?percent"
 _SIZES = re.compile(r"minimum-threshold (\S+) (\w+) maximum-threshold (\S+) (\w+)")
 _CHANCE = re.compile(r"(?<=probability )\S+")
 _BYTES = {"bytes": 1, "kbytes": 1000, "mbytes": 10**6}
@@ -132,6 +135,22 @@ class Indented(Switch):
             sizes.append(units.number(amount, whole=True) * per_unit / 1000)
         percent = units.number((_CHANCE.search(line) or ["100"])[0], whole=True)
         return Ecn(sizes[0], sizes[1], percent / 100)
+
+    @abstractmethod
+    def scheduling(self, queue: Queue) -> list[Key]:
+        """The modes that may give a queue its share of the port, with what prevails first."""
+
+    def percent(self, queue: Queue) -> float | None:
+        line = self.first(self.scheduling(queue), rf"({BANDWIDTH} \d+)")
+        return units.number(line.split()[-1]) if line else None
+
+    def weighted(self, weights: Weights) -> Statements:
+        new = dict(self.statements)
+        for queue, weight in weights:
+            keys = ((*mode, words) for mode in self.scheduling(queue) for words in self.row(*mode))
+            key = next(key for key in keys if re.fullmatch(BANDWIDTH, key[-1]))
+            new[key] = f"{key[-1]} {weight}"
+        return new
 
     def averaging(self, place: Key) -> Iterator[LackError]:
         if weight := re.search(r"weight 0*[1-9]\d*", "\n".join(self.marking_lines(place))):

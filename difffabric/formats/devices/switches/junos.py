@@ -1,5 +1,6 @@
 """Junos: `class-of-service`, in braces or as `set` commands. Thresholds are shares of a buffer."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -26,12 +27,14 @@ from difffabric.formats.devices.switches.switch import (
     Statements,
     Switch,
     Wanted,
+    Weights,
     by_holder,
     check_one_switch,
     configuration_text,
     is_ours,
     new_name,
     shaped,
+    unused_name,
 )
 from difffabric.formats.devices.thresholds import Ecn, Profile
 from difffabric.units import natural
@@ -47,6 +50,7 @@ _VALUED = (
 )
 # RoCE's loss priority is low. Older QFX switches have no `any`.
 _LOW_LOSS = ("drop-profile-map", "loss-priority", "low", "protocol", "any", "drop-profile")
+_RATE = ("transmit-rate", "percent")
 _SECTIONS = "drop-profiles|schedulers|scheduler-maps"
 _BUILT_IN = {"fcoe": 3, "no-loss": 4}  # lossless classes that need no statement
 
@@ -152,6 +156,25 @@ class Junos(Switch):
     def lossless(self) -> list[int]:
         is_on = any(map(self.lossless_queues, self.ports() or [""]))
         return sorted(set(self._no_loss.values())) if is_on else []
+
+    def queue_of(self, port: str, priority: int) -> int:
+        return next((n for n, each in self._no_loss.items() if each == priority), priority)
+
+    def weight(self, queue: Queue) -> float | None:
+        rows = self.under("schedulers", self._scheduler(queue.place)) if queue.place[1:] else {}
+        if ("priority", "strict-high") in rows:
+            return math.inf
+        return parse(rows[_RATE]) if _RATE in rows else None
+
+    def weighted(self, weights: Weights) -> Statements:
+        """Copies of the schedulers, which other classes may share."""
+        new, taken = dict(self.statements), set(self.names("schedulers"))
+        for place, weight in {queue.place: weight for queue, weight in weights}.items():
+            taken.add(name := unused_name(f"DIFFFABRIC_W{weight}", taken))
+            rows = self.under("schedulers", self._scheduler(place)) | {_RATE: str(weight)}
+            new |= {("schedulers", name, *key): value for key, value in rows.items()}
+            new["scheduler-maps", place[0], "forwarding-class", place[1], "scheduler"] = name
+        return new
 
     def place(self, port: str, number: int) -> Key:
         rows = self._rows(port)
@@ -385,7 +408,7 @@ def _add(statements: Statements, words: list[str]) -> None:
                 key = (*words[:3], word)
             else:
                 statements[key] = f"{statements.get(key, '')} {word}".strip()
-    elif words[2:] and words[-2] in _VALUED:
+    elif words[2:] and (words[-2] in _VALUED or tuple(words[-3:-1]) == _RATE):
         statements[tuple(words[:-1])] = words[-1]
     else:
         statements[tuple(words)] = ""

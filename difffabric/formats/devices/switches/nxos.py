@@ -1,5 +1,6 @@
 """Cisco NX-OS: thresholds under a class of a queuing policy, of the system or of an interface."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -8,7 +9,7 @@ from difffabric.errors import InputError
 from difffabric.fabric.pfc import Pfc
 from difffabric.fabric.topology import Fabric
 from difffabric.formats.devices.plan import UNCONFIRMED, comment
-from difffabric.formats.devices.switches.indented import Indented, with_modes
+from difffabric.formats.devices.switches.indented import BANDWIDTH, Indented, with_modes
 from difffabric.formats.devices.switches.switch import (
     Balancing,
     DropsError,
@@ -37,7 +38,7 @@ class Nxos(Indented):
 
     system = "nxos"
     pfc_words = "`pause pfc-cos` in the system's network-qos policy"
-    replaceable = re.compile(rf"{_ECN}(?= minimum| threshold)|{_BINDING}")
+    replaceable = re.compile(rf"{_ECN}(?= minimum| threshold)|{_BINDING}|{BANDWIDTH}")
     indent = "  "
     marking, chance_word, ending, usual_unit = _ECN, "drop-probability", " weight 0 ecn", "kbytes"
     limits_bytes = (1, 4 * 10**9)
@@ -116,6 +117,19 @@ class Nxos(Indented):
 
     def lossless_queues(self, port: str) -> list[int]:
         return [] if self._pfc_mode(port) == "off" else list(self._pauses)
+
+    def queue_of(self, port: str, priority: int) -> int:
+        """The one that pauses for it; or else that of its number."""
+        said = {n: expanded(line.partition("pfc-cos")[2]) for n, line in self._pauses.items()}
+        return next((number for number, each in said.items() if priority in each), priority)
+
+    def scheduling(self, queue: Queue) -> list[Key]:
+        return [self.place(queue.port, queue.number)]
+
+    def weight(self, queue: Queue) -> float | None:
+        return (
+            math.inf if self.first(self.scheduling(queue), "(priority.*)") else self.percent(queue)
+        )
 
     def place(self, port: str, number: int) -> Key:
         name = self.first([*self._modes(port), _SYSTEM], rf"{_BINDING} (\S+).*")

@@ -1,16 +1,19 @@
-"""The plans that give every switch of a fabric the thresholds that were asked for."""
+"""The plans that give every switch of a fabric the thresholds and weights that were asked for."""
 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from difffabric.control.knobs import THRESHOLDS
 from difffabric.control.setting import Setting
 from difffabric.errors import InputError, at, warn
+from difffabric.fabric.classes import TrafficClass
 from difffabric.fabric.topology import Fabric, Kind
 from difffabric.formats.devices import thresholds
 from difffabric.formats.devices.plan import Plan, Target, comment, script, some
@@ -24,6 +27,7 @@ from difffabric.formats.devices.switches.switch import (
     Key,
     LackError,
     Queue,
+    Statements,
     Switch,
     Wanted,
     is_listed,
@@ -32,6 +36,14 @@ from difffabric.formats.devices.thresholds import Ecn, Profile
 from difffabric.scenario import Scenario
 
 ByPort = dict[int, Profile]
+Ports = tuple[tuple[str, Profile], ...]  # of one switch, by name; with none, where it is not known
+
+
+class _Marking(NamedTuple):
+    """One class's thresholds, and which of them are to change."""
+
+    by_port: ByPort
+    target: Target
 
 
 def switch_plans(
@@ -50,10 +62,12 @@ def switch_plans(
             raise InputError(f"{name!r} cannot stand in a command as a switch's port")
     known, plans = placed(switches, fabric), []
     given = [each for each in known if isinstance(each.switch, system)]
-    every = sorted(set(by_port.values()))
+    target = replace(target, priority=scenario.priority)
+    markings = [_Marking(by_port, target), *_later_classes(scenario, setting, target)]
+    weights = _weights(scenario, setting, target)
     for each in given:
         with at(each.switch.source):
-            plans.append(_for_configuration(each, fabric, by_port, every, target))
+            plans.append(_for_configuration(each, fabric, markings, weights))
     covered = {each.node for each in known}
     nodes = np.flatnonzero(fabric.kind == Kind.SWITCH).tolist()
     rest = [node for node in nodes if node not in covered]
@@ -62,7 +76,7 @@ def switch_plans(
     if not given or any(each.node is not None for each in given):
         if known and rest and (lacking := _unasked(target)):
             return [*plans, _held_back(system({}), [fabric.node_names[n] for n in rest], lacking)]
-        return plans + _for_unknown(system({}), rest, fabric, by_port, target)
+        return plans + _for_unknown(system({}), rest, fabric, markings, weights)
     if len(given) < len(nodes):
         warn(
             f"the fabric has {len(nodes):,} switches, and --current the configuration of "
@@ -71,37 +85,104 @@ def switch_plans(
     return plans
 
 
+def _later_classes(scenario: Scenario, setting: Setting, target: Target) -> Iterator[_Marking]:
+    """Those whose thresholds are to change."""
+    for each in scenario.fabric.classes[1:]:
+        if knobs := [name for name in THRESHOLDS if f"{each.name}.{name}" in target.knobs]:
+            by_port = thresholds.of_class(scenario, setting, each.name)
+            own = Setting.from_dict(thresholds.from_ports(by_port, scenario))
+            profiles = thresholds.port_profiles(scenario, own).items()
+            group = f"Q{_priority(each)}"
+            named = {port: p._replace(group=f"{group} {p.group}".strip()) for port, p in profiles}
+            yield _Marking(named, Target(priority=each.priority, knobs=knobs))
+
+
+def _weights(scenario: Scenario, setting: Setting, target: Target) -> dict[int, float]:
+    """By priority, for the classes that share by weight; none unless one is to change."""
+    (first, *others), weights = scenario.fabric.classes, scenario.weights(setting)
+    if not any(name.endswith(".weight") for name in target.knobs):
+        return {}
+    first = replace(first, priority=ROCE_CLASS if scenario.priority is None else scenario.priority)
+    return {_priority(each): weights[each.name] for each in (first, *others) if not each.strict}
+
+
+def _priority(own: TrafficClass) -> int:
+    if own.priority is None:
+        raise InputError(
+            f"a plan must know the queue of the class {own.name}: give it a `priority`"
+        )
+    return own.priority
+
+
 def _for_configuration(
-    where: Placed, fabric: Fabric, by_port: ByPort, every: list[Profile], target: Target
+    where: Placed, fabric: Fabric, markings: Sequence[_Marking], weights: dict[int, float]
 ) -> Plan:
-    switch, number = where.switch, _number(target)
-    choices = sorted({by_port[port] for port in where.ports}) or every
-    wanted, unbound = _wanted(where, fabric, by_port, choices, target)
-    moving = any(change != KEEP for _, change in wanted)
-    new = switch.changed(wanted, fabric) if moving else dict(switch.statements)
-    subject = switch.hostname or f"the switch of {where.file}"
-    notes = [f"For {subject}."]
+    switch, subject = where.switch, where.switch.hostname or f"the switch of {where.file}"
+    notes, outcomes, changed = [f"For {subject}."], list[Profile](), where
     if priorities := switch.lossless():
         notes.append(f"Its lossless priorities are {', '.join(map(str, priorities))}.")
-    if moving and (left := [queue.port for queue, change in wanted if change == KEEP]):
-        notes.append(f"Left as they are: {some(list(dict.fromkeys(left)))}.")
-    if unbound := [_rounded(switch, each, fabric) for each in unbound if _asked(target)]:
-        taken = {key[:-1] for key in new}
-        defined = switch.defined(unbound, number, fabric)
-        new |= {key: value for key, value in defined.items() if key[:-1] not in taken}
-        notes += [switch.by_hand(each, number) for each in unbound]
-        names = some([each.name for each in unbound])
-        warn(f"{where.file} has no queue known to suit {names}; bind it as the plan says")
-    old, back = switch.statements, [f"Back to {where.file}, for {subject}."]
+    for marking in markings:
+        new, more, shown = _with_marking(changed, fabric, marking)
+        changed = replace(where, switch=replace(switch, statements=new))
+        notes, outcomes = notes + more, outcomes + shown
+    old, new = switch.statements, _with_weights(changed, weights) if weights else new
     return Plan(
         name=where.name if where.node is None else fabric.node_names[where.node],
         subject=subject,
         save=switch.save,
         apply=switch.commands(old, new, notes),
-        verify=_verify(switch, _outcomes(switch, wanted, fabric) + unbound),
-        way_back=switch.commands(new, old, back),
+        verify=_verify(switch, outcomes),
+        way_back=switch.commands(new, old, [f"Back to {where.file}, for {subject}."]),
         saved_as=switch.saved_as,
     )
+
+
+def _with_marking(
+    where: Placed, fabric: Fabric, marking: _Marking
+) -> tuple[Statements, list[str], list[Profile]]:
+    """The configuration with one class's new thresholds; notes on it; and what should then show."""
+    (by_port, target), switch, notes = marking, where.switch, []
+    choices = sorted({by_port[port] for port in where.ports} or set(by_port.values()))
+    wanted, unbound = _wanted(where, fabric, by_port, choices, target)
+    moving = any(change != KEEP for _, change in wanted)
+    new = switch.changed(wanted, fabric) if moving else dict(switch.statements)
+    if moving and (left := [queue.port for queue, change in wanted if change == KEEP]):
+        notes.append(f"Left as they are: {some(list(dict.fromkeys(left)))}.")
+    if unbound := [_rounded(switch, each, fabric) for each in unbound if _asked(target)]:
+        taken = {key[:-1] for key in new}
+        defined = switch.defined(unbound, _number(target), fabric)
+        new |= {key: value for key, value in defined.items() if key[:-1] not in taken}
+        notes += [switch.by_hand(each, _number(target)) for each in unbound]
+        names = some([each.name for each in unbound])
+        warn(f"{where.file} has no queue known to suit {names}; bind it as the plan says")
+    return new, notes, _outcomes(switch, wanted, fabric) + unbound
+
+
+def _with_weights(where: Placed, weights: dict[int, float]) -> Statements:
+    """The classes' queues keep their sum, so that the port's other queues keep their shares."""
+    switch, wanted = where.switch, []
+    for port in where.cabled.values() or where.roce_ports:
+        queues = [switch.queues(port, switch.queue_of(port, each))[0] for each in weights]
+        old = [switch.weight(queue) or math.inf for queue in queues]
+        if math.inf in old:
+            number = queues[old.index(math.inf)].number
+            raise InputError(
+                f"queue {number} has no weight for a plan to change: give it one first"
+            )
+        new = _whole_parts([*weights.values()], round(sum(old)))
+        if np.ptp(np.log(np.divide(new, [*weights.values()]))) > 0.1:
+            warn(f"the weights are exported as {new}: whole parts of the sum that they now have")
+        wanted += [
+            (q, weight) for q, weight, was in zip(queues, new, old, strict=True) if weight != was
+        ]
+    return switch.weighted(wanted)
+
+
+def _whole_parts(weights: Sequence[float], total: int) -> list[int]:
+    """In the weights' ratio, as nearly as whole numbers from 1 with this sum can be."""
+    parts = np.maximum(np.round(np.divide(weights, sum(weights)) * total), 1).astype(int)
+    parts[parts.argmax()] = max(parts.max() + total - parts.sum(), 1)
+    return parts.tolist()
 
 
 def _wanted(
@@ -123,7 +204,7 @@ def _wanted(
         return wanted.setdefault((queue.port, queue.number), (queue, change))[1]
 
     for port, name in where.cabled.items():
-        for queue in switch.queues(name, target.traffic_class):
+        for queue in _queues(switch, name, target):
             change = change_of(queue.place, by_port[port])
             if want(queue, by_port[port].gbps, change) != change:
                 raise InputError(f"the members of {switch.bundle(name)} need the same thresholds")
@@ -135,7 +216,7 @@ def _wanted(
         if name in cabled or (cabled and not is_listed(name)):
             continue
         gbps = switch.gbps(name) or unsaid_gbps
-        for queue in switch.queues(name, target.traffic_class):
+        for queue in _queues(switch, name, target):
             changes = by_speed(queue.place, gbps) if gbps in moving or not cabled else ()
             want(queue, gbps, next(iter(changes)) if len(changes) == 1 else KEEP)
             if len(changes) > 1 and not cabled:
@@ -185,7 +266,13 @@ def _unasked(target: Target) -> list[str]:
 
 
 def _number(target: Target) -> int:
-    return ROCE_CLASS if target.traffic_class is None else target.traffic_class
+    return next(n for n in (target.traffic_class, target.priority, ROCE_CLASS) if n is not None)
+
+
+def _queues(switch: Switch, port: str, target: Target) -> list[Queue]:
+    if target.traffic_class is None and target.priority is not None:
+        return switch.queues(port, switch.queue_of(port, target.priority))
+    return switch.queues(port, target.traffic_class)
 
 
 def _own(switch: Switch, place: Key, gbps: float, fabric: Fabric) -> Ecn | None:
@@ -244,38 +331,61 @@ def _held_back(blank: Switch, names: list[str], lacking: list[str]) -> Plan:
 
 
 def _for_unknown(
-    blank: Switch, nodes: list[int], fabric: Fabric, by_port: ByPort, target: Target
+    blank: Switch,
+    nodes: list[int],
+    fabric: Fabric,
+    markings: Sequence[_Marking],
+    weights: dict[int, float],
 ) -> list[Plan]:
     """Switches that are cabled alike share a plan; with no ports' names, all do."""
-    number, asked, unknown = _number(target), _asked(target), set(nodes)
+    by_class = [_ports_by_switch(blank, nodes, fabric, each) for each in markings]
+    alike = defaultdict(list)
+    for node in nodes:
+        alike[tuple(each[node] for each in by_class)].append(fabric.node_names[node])
+    plans = []
+    for ports_by_class, names in alike.items():
+        new, notes = Statements(), [f"For {some(names)}."]
+        for ports, (_, target) in zip(ports_by_class, markings, strict=True):
+            new, more = _with_unseen(replace(blank, statements=new), ports, fabric, target)
+            notes += more
+        if weights:
+            shares = zip(weights, _whole_parts([*weights.values()], 100), strict=True)
+            said = ", ".join(f"{percent}% for queue {number}" for number, percent in shares)
+            notes.append(f"By hand, divide the weight that these queues have: {said}.")
+        profiles = [profile for ports in ports_by_class for _, profile in ports]
+        apply, verify = blank.commands({}, new, [*dict.fromkeys(notes)]), _verify(blank, profiles)
+        plans.append(Plan(names[0], some(names), blank.save, apply, verify, {}, blank.saved_as))
+    return plans
+
+
+def _ports_by_switch(
+    blank: Switch, nodes: list[int], fabric: Fabric, marking: _Marking
+) -> dict[int, Ports]:
     rounded = cache(lambda profile: _rounded(blank, profile, fabric))
-    ports_of = defaultdict(list)
-    for port, profile in by_port.items():
-        if asked and fabric.port_node[port] in unknown:
+    ports_of: dict[int, list[tuple[str, Profile]]] = {node: [] for node in nodes}
+    for port, profile in marking.by_port.items():
+        if _asked(marking.target) and fabric.port_node[port] in ports_of:
             name = fabric.interfaces[port] if fabric.interfaces else ""
             ports_of[fabric.port_node[port]].append((name, rounded(profile)))
     unnamed = {each for ports in ports_of.values() for each in ports if not each[0]}
-    alike = defaultdict(list)
-    for node in nodes:
-        alike[tuple(sorted(unnamed or ports_of[node]))].append(fabric.node_names[node])
-    plans = []
-    for ports, names in alike.items():
-        profiles, notes = sorted({profile for _, profile in ports}), [f"For {some(names)}."]
-        if others := _unasked(target):
-            notes.append(f"Nothing shows its {some(others)}, so the scenario's stand in.")
-        if blank.binds_unseen and not unnamed:
-            queues = [Queue(p, number, blank.place(p, number), each.gbps) for p, each in ports]
-            changes = [Change(*profile.ecn) for _, profile in ports]
-            new = blank.changed([*zip(queues, changes, strict=True)], fabric)
-            notes.append(
-                "It replaces the marking that these queues have; with --current it is kept."
-            )
-        else:
-            new = blank.defined(profiles, number, fabric)
-            for each in profiles:
-                own = some([port for port, profile in ports if port and profile == each], 64)
-                notes.append(blank.by_hand(each, number) + f" They are {own}." * bool(own))
-            notes.append("Or give the configuration with --current, for the whole change.")
-        apply, verify = blank.commands({}, new, notes), _verify(blank, profiles)
-        plans.append(Plan(names[0], some(names), blank.save, apply, verify, {}, blank.saved_as))
-    return plans
+    return {node: tuple(sorted(unnamed or ports)) for node, ports in ports_of.items()}
+
+
+def _with_unseen(
+    switch: Switch, ports: Ports, fabric: Fabric, target: Target
+) -> tuple[Statements, list[str]]:
+    """What the plan has so far, with one more class's thresholds; and notes on those."""
+    number, blank, notes = _number(target), type(switch)({}), []
+    if others := _unasked(target):
+        notes.append(f"Nothing shows its {some(others)}, so the scenario's stand in.")
+    if blank.binds_unseen and all(name for name, _ in ports):
+        queues = [Queue(p, number, switch.place(p, number), each.gbps) for p, each in ports]
+        changes = [Change(*profile.ecn) for _, profile in ports]
+        notes.append("It replaces the marking that these queues have; with --current it is kept.")
+        return switch.changed([*zip(queues, changes, strict=True)], fabric), notes
+    profiles = sorted({profile for _, profile in ports})
+    for each in profiles:
+        own = some([port for port, profile in ports if port and profile == each], 64)
+        notes.append(blank.by_hand(each, number) + f" They are {own}." * bool(own))
+    notes.append("Or give the configuration with --current, for the whole change.")
+    return switch.statements | blank.defined(profiles, number, fabric), notes

@@ -1,17 +1,21 @@
-"""Switches' configurations as a scenario's thresholds, PFC, buffers and routing."""
+"""Switches' configurations as a scenario's thresholds, classes, PFC, buffers and routing."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from difffabric.control.knobs import THRESHOLDS
+from difffabric.control.nic import Nic
 from difffabric.control.setting import Setting
 from difffabric.errors import InputError, at, warn
 from difffabric.fabric import buffers
+from difffabric.fabric.classes import TrafficClass
 from difffabric.fabric.pfc import Pfc
 from difffabric.fabric.topology import BUFFER_BYTES, Fabric
 from difffabric.formats.devices import thresholds
@@ -34,7 +38,7 @@ def with_switches(scenario: Scenario, switches: Sequence[Switch]) -> Scenario:
     """The scenario with each of these switches as it is set, and the others set like them."""
     fabric = scenario.fabric
     scenario, known = _beside_earlier(scenario, switches)
-    readings = [_Reading(each, fabric) for each in known]
+    readings = [_Reading(each, fabric, scenario.priority) for each in known]
     for each in readings:
         with at(each.switch.source):
             each.check()
@@ -45,13 +49,32 @@ def with_switches(scenario: Scenario, switches: Sequence[Switch]) -> Scenario:
     def said(aspect: Aspect) -> dict[int, Any]:
         return _by_port(aspect, readings, scenario.fabric, cautions)
 
-    fabric = _with_pfc(fabric, readings, said(_pausing), said(_headroom), said(_pool))
+    if unknown := [each for each in fabric.classes[1:] if each.priority is None]:
+        raise InputError(
+            f"nothing says which of the switches' queues is the class {unknown[0].name}: "
+            "give it a `priority`"
+        )
+    by_class = [readings] + [
+        [_Reading(each.where, fabric, own.priority) for each in readings]
+        for own in fabric.classes[1:]
+    ]
+    for each in chain(*by_class[1:]):
+        with at(each.switch.source):
+            each.check()
+    fabric = fabric.replace(classes=_classes(by_class, scenario, cautions))
+    fabric = _with_pfc(
+        fabric, readings, said(_pausing), said(_headroom), said(_pool), said(_watchdog)
+    )
     fabric = fabric.replace(routing=_routing(readings, fabric))
     knobs = _exported_groups(readings) or _knobs(scenario.replace(fabric=fabric), said(_marking))
+    setting = scenario.setting.overlaid(knobs, scenario)
+    for name, own in zip(fabric.class_names[1:], by_class[1:], strict=True):
+        marking = _by_port(_marking, own, scenario.fabric, cautions)
+        setting = setting.replace(**_class_knobs(scenario.replace(fabric=fabric), name, marking))
     for caution in dict.fromkeys(cautions):
         warn(caution)
     return scenario.replace(
-        setting=scenario.setting.overlaid(knobs, scenario),
+        setting=setting,
         fabric=fabric,
         cautions=(*scenario.cautions, *cautions),
         sources=scenario.sources,
@@ -82,9 +105,12 @@ def _beside_earlier(scenario: Scenario, given: Sequence[Switch]) -> tuple[Scenar
 
 
 class _Reading:
-    """One configuration, as the fabric's ports see it."""
+    """One configuration, as the fabric's ports see it in one class. With no `priority`, that is
+    the class of the lossless queues, or else of one that marks.
+    """
 
-    def __init__(self, where: Placed, fabric: Fabric) -> None:
+    def __init__(self, where: Placed, fabric: Fabric, priority: int | None) -> None:
+        self.priority = priority
         self.where, self.switch, self.fabric = where, where.switch, fabric
         self._refused: set[str] = set()
         self.queue, self.alike = cache(self._queue), cache(self._alike)
@@ -108,14 +134,6 @@ class _Reading:
 
     def check(self) -> None:
         switch = self.switch
-        lossy = [port for port in self.where.cabled.values() if not switch.lossless_queues(port)]
-        if not switch.is_excerpt and (lossy or not switch.lossless()):
-            where = f" on {some(lossy)}" * bool(switch.lossless())
-            self.refuse(
-                "lossy",
-                f"this switch has no PFC{where}, so it drops packets, and loss is not modelled",
-                f"give a configuration that has {switch.pfc_words}",
-            )
         if not self.in_run or (switch.is_excerpt and not switch.profiles()):
             what = "WRED_PROFILE" if switch.system == "sonic" else "queue or profile"
             raise InputError(f"no {what} marks with ECN, and none has PFC; is it cut short?")
@@ -123,6 +141,22 @@ class _Reading:
             self.pfc(queue), switch.pool_bytes(queue)  # so that a bad number's error names the file
             for lack in switch.lacks(queue, self.fabric):
                 self.refuse(lack.name, str(lack), lack.way_on)
+
+    def is_lossless(self) -> set[bool]:
+        """What its ports say; an excerpt says nothing."""
+        switch = self.switch
+        if switch.is_excerpt or is_ignored("lossy"):
+            return set()
+        if not (queues := [queue for queue in self.in_run if queue.port]):
+            return {
+                self.priority in switch.lossless()
+                or (self.priority is None and bool(switch.lossless()))
+            }
+        lossy = [q.port for q in queues if q.number not in switch.lossless_queues(q.port)]
+        if 0 < len(lossy) < len(queues):
+            cause = f"this switch has no PFC on {some(lossy)}, and a class has it on all or none"
+            self.refuse("lossy", cause, f"give those ports {switch.pfc_words}")
+        return {not lossy}
 
     def cautions(self) -> list[str]:
         unused = self.switch.profiles()
@@ -134,8 +168,9 @@ class _Reading:
         ]
 
     def _queue(self, port: str) -> Queue:
-        """All traffic is in one class, so a port's lossless queues must mark alike."""
-        queues, gbps = self.switch.queues(port), self.switch.gbps(port)
+        """Where nothing says which of its lossless queues is the class's, they must mark alike."""
+        number = None if self.priority is None else self.switch.queue_of(port, self.priority)
+        queues, gbps = self.switch.queues(port, number), self.switch.gbps(port)
         first, *others = [q for q in queues if not is_ignored(f"queue-{q.number}")] or queues[:1]
         speed = gbps or self.fabric.host_gbps
         for other in others:
@@ -143,8 +178,8 @@ class _Reading:
                 self.refuse(
                     f"queue-{other.number}",
                     f"the lossless queues {first.number} and {other.number} mark differently, "
-                    "and traffic classes are not modelled",
-                    f"pass --ignore queue-{first.number} if RoCE uses queue {other.number}",
+                    "and nothing says which one the traffic uses",
+                    "give a `priority` under [nic], or to each [[fabric.class]]",
                 )
         return first._replace(gbps=gbps or 0)
 
@@ -192,6 +227,11 @@ def _headroom(reading: _Reading, queue: Queue, gbps: float) -> float | None:
     return reading.pfc(queue).headroom_bytes if queue.gbps in (0, gbps) else None
 
 
+def _watchdog(reading: _Reading, queue: Queue, gbps: float) -> float | None:
+    """Infinite where a whole configuration has none."""
+    return reading.pfc(queue).watchdog_us or (None if reading.switch.is_excerpt else math.inf)
+
+
 def _pool(reading: _Reading, queue: Queue, gbps: float) -> float | None:
     return reading.switch.pool_bytes(queue)
 
@@ -201,6 +241,7 @@ _ASPECTS: dict[Aspect, str] = {
     _pausing: "PFC thresholds",
     _headroom: "headroom",
     _pool: "shared buffer",
+    _watchdog: "PFC watchdog",
 }
 
 
@@ -215,6 +256,8 @@ def _values(aspect: Aspect, readings: Iterable[_Reading], kind: PortKind) -> Cou
     values = Counter(aspect(each, q, kind[0]) for each, alike, _ in queues for q in alike)
     if aspect is _headroom:  # it follows each cable's length, and the longest is safe for all
         return Counter([max(filter(None, values), default=None)])
+    if aspect is _watchdog:  # where ports cannot be told apart, the first to discard counts
+        return Counter([min(filter(None, values), default=None)])
     return values
 
 
@@ -309,6 +352,64 @@ def _knobs(scenario: Scenario, said: dict[int, Ecn]) -> dict[str, Any]:
     )
 
 
+def _class_knobs(scenario: Scenario, name: str, said: dict[int, Ecn]) -> dict[str, Any]:
+    """The thresholds of a class after the first."""
+    never = thresholds.at_ports(scenario, Setting.preset("pfc-only", scenario))
+    held = thresholds.of_class(scenario, scenario.setting, name)
+    marking = held | {port: never[port] if ecn == NEVER else ecn for port, ecn in said.items()}
+    columns = zip(THRESHOLDS, np.array([*marking.values()]).T, strict=True)
+    return {f"{name}.{knob}": scenario.class_threshold(knob, each) for knob, each in columns}
+
+
+def _classes(
+    by_class: list[list[_Reading]], scenario: Scenario, cautions: list[str]
+) -> tuple[TrafficClass, ...]:
+    """The fabric's classes, each as the switches treat it. They must all treat it alike."""
+    classes: list[TrafficClass] = []
+    for own, readings in zip(scenario.fabric.classes, by_class, strict=True):
+        queues = [
+            (each.switch, queue)
+            for each in readings
+            for queue in each.in_run
+            if queue.port or each.switch.has_default_port
+        ]
+        one = partial(_one_value, own.name, readings[0])
+        kinds = set().union(*(each.is_lossless() for each in readings))
+        own = replace(own, lossless=one("lossy", "PFC", kinds, own.lossless))
+        if not own.lossless:
+            shares = {switch.drop_share(queue) for switch, queue in queues}
+            own = replace(own, drop_share=one("drop_share", "limit", shares, own.drop_share))
+            cautions.append(_assumed_of_loss(own, scenario.nic, shares <= {None}))
+        if len(by_class) > 1:
+            weight = one("weight", "weight", {s.weight(q) for s, q in queues}, None)
+            if weight is not None:
+                weight = 1 if (strict := weight == math.inf) else max(weight, 0.01)
+                own = replace(own, weight=weight, strict=strict)
+        if classes and own.lossless:
+            shares = {switch.pfc(queue).share for switch, queue in queues}
+            if shares != {each.pfc(queue).share for each in by_class[0] for queue in each.in_run}:
+                own = replace(own, pause_share=one("pfc", "PFC threshold", shares, own.pause_share))
+        classes.append(own)
+    return tuple(classes)
+
+
+def _one_value(owner: str, reading: _Reading, name: str, what: str, values: set, usual: Any) -> Any:
+    """If the user ignores that they differ, the largest."""
+    if len(said := values - {None}) > 1:
+        cause = f"the switches' ports differ in the {what} of the class {owner}"
+        reading.refuse(name, f"{cause}, and the model has one for all", "set them alike")
+    return max(said, default=usual)
+
+
+def _assumed_of_loss(lossy: TrafficClass, nic: Nic, limit_is_unknown: bool) -> str:
+    limit = f"at a `drop_share` of {lossy.drop_share:g}, " * limit_is_unknown
+    return (
+        f"The switches have no PFC for the class {lossy.name}, so it drops: {limit}with "
+        f"{nic.recovery} recovery and a `retransmit_timeout` of {nic.retransmit_timeout_us:,.0f} "
+        "us. No dump shows those, so give your own."
+    )
+
+
 def _exported_groups(readings: list[_Reading]) -> dict[str, Any]:
     """Our own export by tier or port names its profiles so. A tier's are given at host speed."""
     switch, fabric, by_group = readings[0].switch, readings[0].fabric, {}
@@ -325,21 +426,26 @@ def _with_pfc(
     pausing: dict[int, Pfc],
     headroom: dict[int, float],
     pools: dict[int, float],
+    watchdogs: dict[int, float],
 ) -> Fabric:
     every = {each.pfc(queue) for each in readings for queue in each.in_run}
-    times = [each.watchdog_us for each in every if not is_ignored("watchdog")]
+    watchdogs = {
+        k: us for k, us in watchdogs.items() if us < math.inf and not is_ignored("watchdog")
+    }
     resume_bytes = _resume_bytes({each.resume_bytes for each in every}, fabric)
-    watchdog_us = min(filter(None, times), default=fabric.pfc.watchdog_us)
-    base = replace(fabric.pfc, resume_bytes=resume_bytes, watchdog_us=watchdog_us, by_port=())
+    base = replace(fabric.pfc, resume_bytes=resume_bytes, by_port=())
 
     @cache
-    def one(pause: Pfc, headroom_bytes: float | None) -> Pfc:
-        share, static = pause.share, pause.threshold_bytes
-        return replace(base, share=share, threshold_bytes=static, headroom_bytes=headroom_bytes)
+    def one(pause: Pfc, headroom_bytes: float | None, watchdog_us: float | None) -> Pfc:
+        return Pfc(pause.share, pause.threshold_bytes, headroom_bytes, resume_bytes, watchdog_us)
 
     def with_headroom(headroom: dict[int, float]) -> Fabric:
         by_port = [
-            one(pausing.get(port, old), headroom.get(port, old.headroom_bytes))
+            one(
+                pausing.get(port, old),
+                headroom.get(port, old.headroom_bytes),
+                watchdogs.get(port, old.watchdog_us),
+            )
             for port, old in enumerate(fabric.pfc.by_port or (base,) * fabric.ports)
         ]
         first, *others = {by_port[port] for port in np.flatnonzero(fabric.marks)} or {base}

@@ -1,6 +1,7 @@
 """SONiC's `config_db.json`. A statement is a table, a key and a field."""
 
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -27,10 +28,12 @@ from difffabric.formats.devices.switches.switch import (
     Statements,
     Switch,
     Wanted,
+    Weights,
     configuration_text,
     expanded,
     new_name,
     shaped,
+    unused_name,
 )
 from difffabric.formats.devices.thresholds import Ecn, Profile
 from difffabric.units import number as parse
@@ -40,7 +43,7 @@ _SIZES = ("min_threshold", "max_threshold")
 _REFERENCES = ("wred_profile", "scheduler")
 _TABLES = (
     *("DEVICE_METADATA", "PORT", "PORT_QOS_MAP", "MAP_PFC_PRIORITY_TO_QUEUE", "PFC_WD"),
-    *("QUEUE", "WRED_PROFILE", "SCHEDULER", "ARS_PROFILE", "ARS_OBJECT"),
+    *("QUEUE", "WRED_PROFILE", "SCHEDULER", "ARS_PROFILE", "ARS_OBJECT", "BUFFER_QUEUE"),
     *("BUFFER_PG", "BUFFER_PROFILE", "BUFFER_POOL", "DEFAULT_LOSSLESS_BUFFER_PARAMETER"),
 )
 
@@ -100,7 +103,7 @@ class Sonic(Switch):
         keys: dict[tuple[str, str, int | None], str] = {}
         for table in ("PORT_QOS_MAP", "PFC_WD"):
             keys |= {(table, p, None): key for key in self.names(table) for p in key.split(",")}
-        for table in ("QUEUE", "BUFFER_PG"):
+        for table in ("QUEUE", "BUFFER_PG", "BUFFER_QUEUE"):
             for key in self.names(table):
                 *_, ports, numbers = ["", *key.split("|")]
                 keys |= {(table, p, n): key for p in ports.split(",") for n in expanded(numbers)}
@@ -137,9 +140,26 @@ class Sonic(Switch):
         if self.is_excerpt:  # SONiC's templates make 3 and 4 lossless
             marking = [each for each in QUEUES if self.marks(self.place(port, each))]
             return [each for each in marking if each in (3, 4)] or marking
+        return [self.queue_of(port, each) for each in self._priorities(port)]
+
+    def queue_of(self, port: str, priority: int) -> int:
         name = self._of("PORT_QOS_MAP", port).get("pfc_to_queue_map")
-        queue_of = self._named("MAP_PFC_PRIORITY_TO_QUEUE", name)
-        return [int(parse(queue_of.get(str(p), p), whole=True)) for p in self._priorities(port)]
+        queues = self._named("MAP_PFC_PRIORITY_TO_QUEUE", name)
+        return int(parse(queues.get(str(priority), priority), whole=True))
+
+    def _scheduler(self, queue: Queue) -> Row:
+        return self._named(
+            "SCHEDULER", self._of("QUEUE", queue.port, queue.number).get("scheduler")
+        )
+
+    def weight(self, queue: Queue) -> float | None:
+        if not (row := self._scheduler(queue)):
+            return None
+        return math.inf if row.get("type", "").upper() == "STRICT" else parse(row.get("weight", 1))
+
+    def drop_share(self, queue: Queue) -> float | None:
+        name = self._of("BUFFER_QUEUE", queue.port, queue.number).get("profile")
+        return _share(self._named("BUFFER_PROFILE", name))
 
     def place(self, port: str, number: int) -> Key:
         name = _bare(self._of("QUEUE", port, number).get("wred_profile", ""))
@@ -189,7 +209,7 @@ class Sonic(Switch):
         is_static = "static_th" in row and "dynamic_th" not in row
         watchdog_ms = watchdog.get("action") != "alert" and watchdog.get("detection_time")
         return Pfc(
-            share=2.0 ** max(min(parse(row["dynamic_th"]), 8), -8) if "dynamic_th" in row else None,
+            share=_share(row),
             threshold_bytes=parse(row["static_th"], whole=True) if is_static else None,
             headroom_bytes=parse(row.get("xoff", 0), whole=True) or None,
             resume_bytes=parse(row.get("xon_offset", Pfc.resume_bytes), whole=True),
@@ -254,6 +274,23 @@ class Sonic(Switch):
         stale = {p[0] for p, _ in copies if p and p[0].startswith("DIFFFABRIC_")} - used
         return {k: v for k, v in new.items() if not (k[0] == "WRED_PROFILE" and k[1] in stale)}
 
+    def weighted(self, weights: Weights) -> Statements:
+        """Copies of the schedulers, which other queues may share."""
+        new, taken = dict(self.statements), set(self.names("SCHEDULER"))
+        copies: dict[tuple[str, int], str] = {}
+        for queue, weight in weights:
+            key = self._keys["QUEUE", queue.port, queue.number]
+            if len(expanded(key.rpartition("|")[2])) > 1:
+                raise InputError(f"QUEUE {key} holds several queues, so one weight; split it")
+            old = self.statements["QUEUE", key, "scheduler"]
+            if (old, weight) not in copies:
+                taken.add(name := unused_name(f"DIFFFABRIC_W{weight}", taken))
+                copies[old, weight] = f"[SCHEDULER|{name}]" if old.startswith("[") else name
+                row = self._scheduler(queue) | {"weight": str(weight)}
+                new |= {("SCHEDULER", name, field): value for field, value in row.items()}
+            new["QUEUE", key, "scheduler"] = copies[old, weight]
+        return new
+
     def defined(self, profiles: Sequence[Profile], number: int, fabric: Fabric) -> Statements:
         new: Statements = {}
         for profile in profiles:
@@ -303,6 +340,10 @@ def _document(path: PathLike) -> dict[str, Any]:
     if "localhost" in document:
         raise InputError("the tables are nested by chip, under `localhost`; give one chip's alone")
     return document
+
+
+def _share(profile: Row) -> float | None:
+    return 2.0 ** max(min(parse(profile["dynamic_th"]), 8), -8) if "dynamic_th" in profile else None
 
 
 def _bare(reference: str) -> str:

@@ -59,6 +59,7 @@ class Change(NamedTuple):
 
 KEEP = Change()
 Wanted = Sequence[tuple[Queue, Change]]
+Weights = Sequence[tuple[Queue, int]]
 Changes = tuple[tuple[Key, Change], ...]  # of one port's queues, by place
 
 
@@ -73,7 +74,7 @@ class LackError(InputError):
 class DropsError(LackError):
     def __init__(self, name: str, words: str) -> None:
         cause = f"RoCE's queue drops by `{words}`, and no queue or profile marks for it"
-        super().__init__(name, f"{cause}; loss is not modelled")
+        super().__init__(name, f"{cause}; drops by WRED are not modelled")
 
 
 class Balancing(NamedTuple):
@@ -129,6 +130,17 @@ class Switch(ABC):
 
     @abstractmethod
     def lossless_queues(self, port: str) -> list[int]: ...
+
+    @abstractmethod
+    def queue_of(self, port: str, priority: int) -> int: ...
+
+    @abstractmethod
+    def weight(self, queue: Queue) -> float | None:
+        """Its weight among the port's queues; infinite if it is strict, and None if unsaid."""
+
+    def drop_share(self, queue: Queue) -> float | None:
+        """Of the free buffer, at which a lossy queue drops."""
+        return None
 
     @abstractmethod
     def place(self, port: str, number: int) -> Key: ...
@@ -222,6 +234,10 @@ class Switch(ABC):
         """The configuration with these queues' thresholds, and nothing else, changed."""
 
     @abstractmethod
+    def weighted(self, weights: Weights) -> Statements:
+        """The configuration with these weights, for queues that have one already."""
+
+    @abstractmethod
     def defined(self, profiles: Sequence[Profile], number: int, fabric: Fabric) -> Statements:
         """The thresholds alone, for an operator to put in place."""
 
@@ -277,8 +293,11 @@ def is_listed(port: str) -> bool:
 
 
 def new_name(gbps: float, taken: Container[str]) -> str:
+    return unused_name(Profile(gbps, "", Ecn(0, 0, 0)).name, taken)
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
     """For an object of ours, so that none of the switch's is replaced."""
-    name = Profile(gbps, "", Ecn(0, 0, 0)).name
     return next(n for n in chain([name], (f"{name}_{i}" for i in count(2))) if n not in taken)
 
 

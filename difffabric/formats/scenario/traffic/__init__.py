@@ -63,6 +63,9 @@ def read_traffic(
             if source.after_previous and not chains:
                 raise InputError("`after_previous` is set, but this is the first traffic")
             workload = source.once(fabric, section, nccl)
+            if source.traffic_class is not None:
+                workload = workload.in_class(source.traffic_class)
+            workload.traffic.class_on(workload.traffic.with_its_priorities(fabric))
             if source.phase_messages:
                 workload = workload.thinned(fabric, source.phase_messages, ecmp_seed)
             workload = workload.repeated(source.repeat, source.gap_us)

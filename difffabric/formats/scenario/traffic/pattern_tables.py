@@ -41,7 +41,7 @@ class FlowFile(Source):
     file: str = Field(alias="flows")
 
     def messages(self, fabric: Fabric, section: Section) -> Traffic:
-        return read_flows(section.file(self.file))
+        return read_flows(section.file(self.file), fabric)
 
 
 class Send(Source):

@@ -22,6 +22,7 @@ class Source(Table):
     """The keys of every table. Subclasses add their own, and say how messages come of them."""
 
     name: str | None = None
+    traffic_class: str | None = Field(None, alias="class")
     start_us: Time = Field(0.0, alias="start")
     after_previous: bool = False
     repeat: Count = 1

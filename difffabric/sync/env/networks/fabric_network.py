@@ -18,7 +18,7 @@ from difffabric.engine.compiling import to_device
 from difffabric.engine.dispatch import Graph
 from difffabric.engine.initial import init
 from difffabric.engine.orders import Orders, give
-from difffabric.engine.paths import paths_of
+from difffabric.engine.paths import paths_of, with_queues
 from difffabric.engine.schedule import after_idle
 from difffabric.engine.step import step
 from difffabric.engine.types import Counters, Finished, Paths, State
@@ -127,7 +127,8 @@ class FabricNetwork(Network):
         ports, forwarding = to_device(forward(parts, routes))
         hops = max(each.data.shape[1] for each in routes)
         together = Routes(*np.hstack([padded(np.stack(each), hops) for each in routes]))
-        paths = _paths(ports, together, forwarding)
+        classes = np.concatenate([each.traffic.class_on(site.fabric) for each in parts])
+        ports, paths = with_queues(ports), _paths(ports, together, forwarding, classes)
         if site.background is not None:
             schedule = to_device(after_idle(on_host(parts[1], pooled=False).schedule, ours))
             with_stand_in = np.append(ours + np.arange(schedule.messages), ours)

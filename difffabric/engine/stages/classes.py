@@ -1,0 +1,80 @@
+"""Share each port among its classes: weighted max-min, as deficit round robin does by packets.
+
+Every other stage takes a class's queue for a port of its own, with the budget that it gets here.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from difffabric.engine.indexing import computed_once, segment_sum, take
+from difffabric.engine.stages.nic import paced_rate
+from difffabric.engine.types import Budget, Network, PerPort, Sent, State
+
+ByClass = Float[Array, "class port"]
+_TRACE_BYTES = 1e-3
+
+
+def share_nics(network: Network, state: State, budget: Budget) -> Budget:
+    """ACKs go first. A class may then use what the others leave, or else its weight's worth."""
+    if (weights := state.control.weights) is None:
+        return budget
+    senders, dt = state.senders, budget.dt
+    ready = jnp.minimum(
+        paced_rate(network, state, dt) * senders.active_us(dt), senders.waiting_bytes
+    )
+    demand = jnp.minimum(segment_sum(state.paths.data[0], ready, network.ports), budget.allowance)
+    total = network.by_class(budget.capacity)[0] - network.by_port(budget.ack_bytes)
+    _, open_to = max_min(weights, network.by_class(demand), jnp.maximum(total, 0))
+    usable = jnp.minimum(budget.usable, open_to.ravel() + budget.ack_bytes)
+    return budget.replace(usable=jnp.where(network.is_nic, usable, budget.usable))
+
+
+def share_switches(network: Network, state: State, budget: Budget, sent: Sent) -> Budget:
+    """Each class gets its part of what it is expected to want, and a like part of what is left."""
+    if (weights := state.control.weights) is None:
+        return budget
+    wanted = state.queues.bytes + budget.ack_bytes + _expected_bytes(network, state, budget, sent)
+    demand = network.by_class(jnp.minimum(wanted, budget.allowance))
+    drained = jnp.minimum(budget.capacity, network.drain_bytes(state.now, budget.dt))
+    total = network.by_class(drained)[0]
+    given, open_to = max_min(weights, demand, total)
+    left_over = jnp.maximum(total - given.sum(axis=0), 0) / (demand + _TRACE_BYTES).sum(axis=0)
+    usable = jnp.minimum(budget.usable, (given + left_over * (demand + _TRACE_BYTES)).ravel())
+    # A class counts as paused for the share of its due that it may not send.
+    due, is_slow = open_to.ravel(), drained < budget.capacity
+    shared = budget.replace(
+        capacity=due * jnp.where(is_slow, budget.capacity / (drained + _TRACE_BYTES), 1),
+        allowance=jnp.where(is_slow, jnp.minimum(budget.allowance, due), budget.allowance),
+        usable=usable,
+    )
+    names = ("capacity", "allowance", "usable")
+    mixed = {k: jnp.where(network.is_nic, getattr(budget, k), getattr(shared, k)) for k in names}
+    return budget.replace(**computed_once(mixed))
+
+
+def max_min(
+    weights: Float[Array, " class"], demand: ByClass, total: PerPort
+) -> tuple[ByClass, ByClass]:
+    """What each class gets of the total; and what it would get, if it wanted more."""
+    weights, content = weights[:, None], jnp.zeros(demand.shape, bool)
+    for _ in weights:  # each round contents another class, or changes nothing
+        hungry = jnp.maximum((~content * weights).sum(axis=0), weights.min())
+        fair = weights * (jnp.maximum(total - (content * demand).sum(axis=0), 0) / hungry)
+        content |= demand <= fair
+    given = jnp.where(content, demand, fair)
+    rivals = (1 - jnp.eye(len(weights)))[..., None] * ((demand > 0) * weights)
+    by_weight = total * weights / (weights + rivals.sum(axis=1))
+    return given, jnp.maximum(total - (given.sum(axis=0) - given), by_weight)
+
+
+def _expected_bytes(network: Network, state: State, budget: Budget, sent: Sent) -> PerPort:
+    """That reach each queue in this step. Behind a queue, a connection keeps its last pace."""
+    queued = state.backlog.bytes
+    is_behind = jnp.cumsum(queued, axis=0) > queued
+    flow = jnp.where(is_behind, state.delivered * budget.dt, sent.bytes)
+    by_hop = segment_sum(state.paths.hops[1:], flow, network.hop_count)
+    if not (trunks := network.trunks):
+        return by_hop
+    evenly = by_hop[network.ports :] / jnp.maximum(trunks.sum(jnp.ones(())), 1)
+    by_lane = take(evenly, trunks.lanes.trunk)
+    return by_hop[: network.ports] + segment_sum(trunks.lanes.port, by_lane, network.ports)
