@@ -187,7 +187,7 @@ class Network(Pytree):
 
     def by_port(self, by_queue: Array) -> Array:
         """The sum over each port's classes."""
-        return by_queue if self.queues_a_port == 1 else self.by_class(by_queue).sum(axis=-2)
+        return by_queue if self.queues_a_port == 1 else sum(self.by_class(by_queue))
 
     def by_queue(self, by_port: Array) -> Array:
         """Each port's value, for all its classes."""

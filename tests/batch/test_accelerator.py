@@ -106,7 +106,7 @@ def test_small_work_stays_on_the_cores_unless_a_device_is_chosen(
     monkeypatch, connections, runs, device
 ):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    with compiling.device_for(connections, runs):
+    with jax.default_device(None), compiling.device_for(connections, runs):
         assert compiling.backend() == device
     for chosen in ("cpu", "gpu"):
         with jax.default_device(chosen), compiling.device_for(connections, runs):

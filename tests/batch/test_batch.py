@@ -29,6 +29,7 @@ def test_members_come_back_in_order_at_any_width(width):
 
 @pytest.mark.usefixtures("on_cores")
 def test_a_new_batch_size_or_shared_value_compiles_nothing():
+    batch.spread(halvings, powers(1), 1.0, by=5)  # what any first call compiles on this device
     with compilations() as first:
         batch.spread(halvings, powers(4), 1.0, by=4)
     with compilations() as later:

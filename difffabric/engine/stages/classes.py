@@ -3,12 +3,15 @@
 Every other stage takes a class's queue for a port of its own, with the budget that it gets here.
 """
 
+from functools import reduce
+from itertools import accumulate
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from difffabric.engine.indexing import computed_once, segment_sum, take
 from difffabric.engine.stages.nic import paced_rate
-from difffabric.engine.types import Budget, Network, PerPort, Sent, State
+from difffabric.engine.types import UNLIMITED, Budget, Network, PerPort, Sent, State
 
 ByClass = Float[Array, "class port"]
 _TRACE_BYTES = 1e-3
@@ -38,39 +41,47 @@ def share_switches(network: Network, state: State, budget: Budget, sent: Sent) -
     drained = jnp.minimum(budget.capacity, network.drain_bytes(state.now, budget.dt))
     total = network.by_class(drained)[0]
     given, open_to = max_min(weights, demand, total)
-    left_over = jnp.maximum(total - given.sum(axis=0), 0) / (demand + _TRACE_BYTES).sum(axis=0)
+    left_over = jnp.maximum(total - sum(given), 0) / sum(demand + _TRACE_BYTES)
     usable = jnp.minimum(budget.usable, (given + left_over * (demand + _TRACE_BYTES)).ravel())
+
+    def at_switches(new: PerPort, old: PerPort) -> PerPort:
+        return computed_once(jnp.where(network.is_nic, old, new))
+
     # A class counts as paused for the share of its due that it may not send.
-    due, is_slow = open_to.ravel(), drained < budget.capacity
-    shared = budget.replace(
-        capacity=due * jnp.where(is_slow, budget.capacity / (drained + _TRACE_BYTES), 1),
-        allowance=jnp.where(is_slow, jnp.minimum(budget.allowance, due), budget.allowance),
-        usable=usable,
+    due = open_to.ravel()
+    if network.drain is not None:
+        allowance = jnp.where(drained < budget.capacity, due, UNLIMITED)
+        due *= budget.capacity / jnp.maximum(drained, _TRACE_BYTES)
+        budget = budget.replace(allowance=jnp.minimum(budget.allowance, allowance))
+    return budget.replace(
+        capacity=at_switches(due, budget.capacity), usable=at_switches(usable, budget.usable)
     )
-    names = ("capacity", "allowance", "usable")
-    mixed = {k: jnp.where(network.is_nic, getattr(budget, k), getattr(shared, k)) for k in names}
-    return budget.replace(**computed_once(mixed))
 
 
 def max_min(
     weights: Float[Array, " class"], demand: ByClass, total: PerPort
 ) -> tuple[ByClass, ByClass]:
-    """What each class gets of the total; and what it would get, if it wanted more."""
-    weights, content = weights[:, None], jnp.zeros(demand.shape, bool)
-    for _ in weights:  # each round contents another class, or changes nothing
-        hungry = jnp.maximum((~content * weights).sum(axis=0), weights.min())
-        fair = weights * (jnp.maximum(total - (content * demand).sum(axis=0), 0) / hungry)
-        content |= demand <= fair
-    given = jnp.where(content, demand, fair)
-    rivals = (1 - jnp.eye(len(weights)))[..., None] * ((demand > 0) * weights)
-    by_weight = total * weights / (weights + rivals.sum(axis=1))
-    return given, jnp.maximum(total - (given.sum(axis=0) - given), by_weight)
+    """What each class gets of the total; and what it would get, if it wanted more.
+
+    Sums over classes are Python's, which XLA fuses into one loop over the ports.
+    """
+    weight, least = weights[:, None], reduce(jnp.minimum, weights)
+    content = jnp.zeros(demand.shape, bool)
+    for _ in range(len(weights)):  # each round contents another class, or changes nothing
+        left = jnp.maximum(total - sum(jnp.where(content, demand, 0)), 0)
+        level = computed_once(left / jnp.maximum(sum(jnp.where(content, 0, weight)), least))
+        content |= demand <= weight * level
+    given = jnp.where(content, demand, weight * level)
+    busy = [*((demand > 0) * weight)]
+    rivals = jnp.stack([sum(busy[:n] + busy[n + 1 :]) for n in range(len(busy))])
+    open_to = jnp.maximum(total - (sum(given) - given), total * weight / (weight + rivals))
+    return computed_once((given, open_to))
 
 
 def _expected_bytes(network: Network, state: State, budget: Budget, sent: Sent) -> PerPort:
     """That reach each queue in this step. Behind a queue, a connection keeps its last pace."""
     queued = state.backlog.bytes
-    is_behind = jnp.cumsum(queued, axis=0) > queued
+    is_behind = jnp.stack([*accumulate(queued)]) > queued
     flow = jnp.where(is_behind, state.delivered * budget.dt, sent.bytes)
     by_hop = segment_sum(state.paths.hops[1:], flow, network.hop_count)
     if not (trunks := network.trunks):
