@@ -36,9 +36,9 @@ NS3_S = {
     "reference/websearch-16": 0.78,
     "reference/all-to-all-12-50g": 1.06,
     "reference/three-tier-16": 1.0,
-    "reference-large/rings-128": 61,
-    "reference-large/all-to-all-64": 47,
-    "reference-large/permutation-256": 112,
+    "reference/large/rings-128": 61,
+    "reference/large/all-to-all-64": 47,
+    "reference/large/permutation-256": 112,
 }
 SMALL = [case for case in NS3_S if "large" not in case]
 LARGE = [case for case in NS3_S if "large" in case]

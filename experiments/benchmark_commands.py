@@ -18,7 +18,7 @@ USES = {
     "sensitivity": ((), "sensitivity(s)"),
     "tune": ((), "tune(s)"),
 }
-SCENARIOS = [ROOT / "reference-connectx/cx-incast-64/scenario.toml", "moe-64"]
+SCENARIOS = [ROOT / "reference/connectx/cx-incast-64/scenario.toml", "moe-64"]
 
 
 def row(*arguments):

@@ -50,5 +50,5 @@ def ranks(folder):
 if __name__ == "__main__":
     examples = ("incast", "all-to-all", "all-reduce", "moe-64", "dense-1024")
     print(pd.DataFrame({each: times(each) for each in examples}).drop("plain", level=1).round(2))
-    table = pd.DataFrame({each.name: ranks(each) for each in case_folders("reference-lossy")})
+    table = pd.DataFrame({each.name: ranks(each) for each in case_folders("reference/lossy")})
     print(table.assign(mean=table.mean(axis=1)).T.round(3).to_string())

@@ -81,7 +81,7 @@ def compared(folder, kind, out):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "cases", nargs="*", default=[ROOT / "reference", ROOT / "reference-connectx"]
+        "cases", nargs="*", default=[ROOT / "reference", ROOT / "reference/connectx"]
     )
     parser.add_argument("--exact", action="store_const", const="exact", default="stable")
     parser.add_argument("--out", type=Path)

@@ -15,9 +15,6 @@ from difffabric.formats.settings_table import read_settings
 from difffabric.formats.text.csv_table import numbers, read_table
 from difffabric.scenario import Scenario
 
-BUNDLED = ("reference", "reference-connectx")
-NAMED = (*BUNDLED, "reference-laws", "reference-multipath", "reference-classes", "reference-lossy")
-
 _PACKAGE = Path(__file__).parent.parent
 
 
@@ -30,20 +27,23 @@ class Case:
     finish_us: pd.DataFrame | None  # [message, setting], mean over seeds
 
 
-def bundled(folder: str = "reference") -> Path:
-    """Cases that come with difffabric: inside a wheel, and beside the package in a checkout."""
-    inside = _PACKAGE / folder
-    return inside if inside.is_dir() else _PACKAGE.parent / folder
+def bundled(*names: str) -> Path:
+    """The cases that come with difffabric: inside a wheel, and beside the package in a checkout.
+
+    DCQCN's on ns-3's own NIC lie directly in it, and each other set in a folder.
+    """
+    inside = _PACKAGE / "reference"
+    return (inside if inside.is_dir() else _PACKAGE.with_name("reference")).joinpath(*names)
 
 
 def case_folders(folder: PathLike | None = None) -> list[Path]:
-    """One case's folder, or the cases in a folder. The name of a bundled one will do."""
+    """One case's folder, or the cases in a folder. The name of a bundled case or set will do."""
     if folder is None:
-        return [case for name in BUNDLED for case in case_folders(bundled(name))]
+        return [*case_folders(bundled()), *case_folders(bundled("connectx"))]
     path = Path(folder)
-    if not path.exists() and len(path.parts) == 1:
-        ours = [each for name in NAMED for each in (bundled(name), bundled(name) / path)]
-        path = next((each for each in ours if each.name == path.name and each.is_dir()), path)
+    if not path.exists() and not path.is_absolute():
+        ours = (bundled(), *bundled().glob("*/"), *bundled().glob("*/*/"))
+        path = next((each for each in ours if each.parts[-len(path.parts) :] == path.parts), path)
     with at(path):
         if not path.is_dir():
             raise InputError("no such folder; name a reference case, or a folder of them")

@@ -30,7 +30,7 @@ def validate(
     `folder` runs only those.
     """
     report = progress or (lambda done: None)
-    if str(folder) == "hardware" and not Path("hardware").exists():
+    if str(folder) in ("hardware", "reference/hardware") and not Path("hardware").exists():
         nothing = pd.DataFrame()
         return Validation(nothing, nothing, nothing, against_hardware(progress=report))
     listed = [modes] if isinstance(modes, str | RateLaw) else list(modes)

@@ -1,6 +1,6 @@
 """The model beside published measurements of real NICs and switches.
 
-`reference-hardware/README.md` says how each figure is taken from a run.
+`reference/hardware/README.md` says how each figure is taken from a run.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,7 @@ _SHOWN = ["case", "source", "figure", "complete", "unit", "bound", "published", 
 
 
 def published_figures() -> pd.DataFrame:
-    return pd.read_csv(bundled("reference-hardware") / "figures.csv").fillna({"preset": ""})
+    return pd.read_csv(bundled("hardware") / "figures.csv").fillna({"preset": ""})
 
 
 def against_hardware(
@@ -40,7 +40,7 @@ def against_hardware(
     runs = table.groupby(["case", "preset", "draws"], sort=False)
     for done, (_, rows) in enumerate(runs):
         first = rows.iloc[0]
-        scenario = load(bundled("reference-hardware") / f"{first['case']}.toml")
+        scenario = load(bundled("hardware") / f"{first['case']}.toml")
         setting = first["preset"] or None
         results = [
             simulate(scenario.replace(ecmp_seed=draw), setting, seed=draw, record=True)

@@ -11,13 +11,14 @@ from difffabric.control.knobs import KNOBS, Knob
 from difffabric.control.laws import LAW_PRESETS
 from difffabric.engine.build import per_port
 from difffabric.fabric import leaf_spine, star
+from difffabric.formats.reference import case_folders
 
 MIXED = Scenario(leaf_spine(2, 2, spines=1, uplink_gbps=400), Traffic.of(0, 2, 1e6))
 
 
 @pytest.mark.parametrize("preset", ["hpcc", "hpcc-paper-timers", "simai", "simai-window"])
 def test_presets_equal_the_references_rows(reference, preset):
-    for case in reference.glob("*/"):
+    for case in case_folders(reference):
         with (case / "settings.csv").open() as file:
             row = next(row for row in csv.DictReader(file) if row.pop("setting") == preset)
         ours = Setting.preset(preset, load(case / "scenario.toml")).to_dict()

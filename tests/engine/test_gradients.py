@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -9,9 +8,10 @@ from compiles import quick_jit
 
 from difffabric import Setting, load, simulate
 from difffabric.control.knobs import KNOBS
+from difffabric.formats.reference import case_folders
 
 # Each case compiles a gradient of its own, so all of them run only on request.
-CASES = sorted(path.name for path in (Path(__file__).parents[2] / "reference").glob("*/"))
+CASES = sorted(path.name for path in case_folders("reference"))
 QUICK = ("ps-8x2",)
 # Off every kink: whole-number knobs interpolate, and thresholds lie within the queue's reach.
 INSIDE = {

@@ -23,7 +23,7 @@ OTHER_PRESETS = [name for name, law in LAW_OF_PRESET.items() if law != "dcqcn"]
 
 @pytest.mark.parametrize("law", ["dctcp", "timely", "hpcc"])
 def test_a_reference_config_gives_its_cases_law_setting_and_packets(reference, law):
-    folder = reference.with_name("reference-laws") / f"{law}-incast-8"
+    folder = reference / "laws" / f"{law}-incast-8"
     case, read = read_case(folder), difffabric.load(folder / "config.txt")
     assert read.setting.law == law
     assert read.setting == case.settings["usual"] == case.scenario.setting

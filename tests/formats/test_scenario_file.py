@@ -263,7 +263,7 @@ def test_any_value_under_any_key_loads_or_is_an_input_error(read, data):
 
 
 def test_every_reference_case_loads_with_all_its_messages(reference):
-    cases = sorted(reference.parent.glob("reference*/*/scenario.toml"))
+    cases = sorted(reference.glob("**/scenario.toml"))
     assert len(cases) >= 20
     for case in cases:
         scenario, lines = load(case), case.with_name("messages.csv").read_text().splitlines()

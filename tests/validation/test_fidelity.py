@@ -54,14 +54,14 @@ def test_a_sender_that_meets_a_floor_of_1_mbps_stalls_as_in_ns3():
 @pytest.mark.parametrize(
     "case",
     [
-        "reference-connectx/cx-incast-16",
-        "reference-multipath/adaptive-slow-link",
-        "reference-classes/three-to-one",
-        "reference-lossy/incast-8-go-back-n",
-        "reference-laws/dctcp-incast-8",
-        "reference-laws/timely-incast-8",
-        "reference-laws/hpcc-incast-8",
-        "reference-large/permutation-256",
+        "reference/connectx/cx-incast-16",
+        "reference/multipath/adaptive-slow-link",
+        "reference/classes/three-to-one",
+        "reference/lossy/incast-8-go-back-n",
+        "reference/laws/dctcp-incast-8",
+        "reference/laws/timely-incast-8",
+        "reference/laws/hpcc-incast-8",
+        "reference/large/permutation-256",
     ],
 )
 def test_a_case_of_each_other_set_holds_at_packet_level(reference, case):

@@ -11,11 +11,9 @@ from difffabric.validation import hardware
 
 def test_every_figure_has_a_scenario_that_loads_with_its_ports():
     figures = hardware.published_figures()
-    assert set(figures["case"]) == {
-        path.stem for path in bundled("reference-hardware").glob("*.toml")
-    }
+    assert set(figures["case"]) == {path.stem for path in bundled("hardware").glob("*.toml")}
     for case, rows in figures.groupby("case"):
-        scenario = load(bundled("reference-hardware") / f"{case}.toml")
+        scenario = load(bundled("hardware") / f"{case}.toml")
         assert set(" ".join(rows["ports"]).split()) <= set(scenario.fabric.port_names)
         assert 1000 * rows["to_ms"].max() <= scenario.limit_us
 

@@ -82,8 +82,8 @@ def test_an_unfinished_run_is_infinitely_wrong_and_fails_the_command(case):
 
 
 def test_the_bundled_cases_are_the_default(reference):
-    connectx = sorted(reference.with_name("reference-connectx").glob("*/"))
-    assert case_folders() == sorted(reference.glob("*/")) + connectx
+    connectx = sorted((reference / "connectx").glob("*/"))
+    assert case_folders() == sorted(c.parent for c in reference.glob("*/runs.csv")) + connectx
     assert case_folders("cx-moe-16")[0] in connectx
     assert case_folders("ps-8x2") == [reference / "ps-8x2"]
 
