@@ -19,8 +19,8 @@ from sync_results import (
 )
 
 from difffabric import load_job
+from difffabric.sync import search
 from difffabric.sync.env.episode import Entrant
-from difffabric.sync.evaluation import search
 
 
 def figures(results, job, clusters):

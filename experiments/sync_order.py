@@ -15,8 +15,8 @@ import pandas as pd
 from sync_results import CLASSIC, main
 
 from difffabric import batch, load_job, sync
+from difffabric.sync.baselines import catalog
 from difffabric.sync.env import episode
-from difffabric.sync.evaluation.baselines import catalog
 
 PAPER_RATIOS = np.array([1.86, 1.56]) / 1.44  # ASP's and BSP's time over the best SSP's
 RATES, SLEEPS, SERVER_MS = (0.08, 0.16), (1.0, 0.25), (0.0, 1.5, 3.0, 4.5)

@@ -9,8 +9,8 @@ import jax
 from sync_results import CLASSIC, against, gain, main, mean_ms
 
 from difffabric import load_job
+from difffabric.sync.baselines import catalog
 from difffabric.sync.env.episode import Entrant
-from difffabric.sync.evaluation.baselines import catalog
 
 JOB = load_job("rlp-order")
 RATE = JOB.task.learning_rate

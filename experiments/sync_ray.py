@@ -11,10 +11,10 @@ import pandas as pd
 from sync_results import best_pairs, main
 
 from difffabric import load_job, sync
+from difffabric.sync.comparison import judge
 from difffabric.sync.env.cluster import STEPS_DRAWN
 from difffabric.sync.env.episode import Entrant
-from difffabric.sync.evaluation.judging import judge
-from difffabric.sync.serving.ray_server import pool
+from difffabric.sync.ray_server import pool
 
 SEEDS, FORECASTS = range(4), 16
 

@@ -11,11 +11,10 @@ import jax
 import pandas as pd
 
 from difffabric import sync, use_cache
+from difffabric.sync import search
+from difffabric.sync.baselines import catalog
+from difffabric.sync.comparison import Comparison, judge
 from difffabric.sync.env.episode import TUNING_EPISODES, Purpose
-from difffabric.sync.evaluation import search
-from difffabric.sync.evaluation.baselines import catalog
-from difffabric.sync.evaluation.comparison import Comparison
-from difffabric.sync.evaluation.judging import judge
 from difffabric.writing import write_csv
 
 SEEDS = (0, 1, 2)  # of training

@@ -9,9 +9,9 @@ import numpy as np
 from sync_results import against, best_pairs, gain, main, mean_ms
 
 from difffabric import load_job, sync
+from difffabric.sync import search
+from difffabric.sync.baselines import Baseline
 from difffabric.sync.env.episode import Purpose
-from difffabric.sync.evaluation import search
-from difffabric.sync.evaluation.baselines import Baseline
 
 PAPER = load_job("rlp-paper")
 JOBS_A_SHAPE, ROUNDS = 5, 100

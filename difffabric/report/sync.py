@@ -10,7 +10,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from difffabric.report.canvas import AFTER, BEFORE, FAINT, canvas, label
-from difffabric.sync.evaluation.comparison import Comparison
+from difffabric.sync.comparison import Comparison
 from difffabric.sync.learning.training import Trained
 
 _TIMELINE_PUSHES = 8  # for each worker, on average

@@ -3,22 +3,21 @@
 `difffabric.load_job` reads a `Job` from a file, or from a bundled example's name.
 """
 
+from difffabric.sync.comparison import compare
 from difffabric.sync.env.cluster import Cluster
 from difffabric.sync.env.data import Dataset
+from difffabric.sync.env.fabric_network import FabricNetwork
 from difffabric.sync.env.job import Job, reset, step
 from difffabric.sync.env.ledger import Decision, Ledger, Merge
-from difffabric.sync.env.local_sgd import LocalRule
-from difffabric.sync.env.networks.fabric_network import FabricNetwork
-from difffabric.sync.env.networks.simple import IdealNetwork
-from difffabric.sync.env.protocols import Protocol
+from difffabric.sync.env.network import IdealNetwork
+from difffabric.sync.env.protocols import LocalRule, Protocol
 from difffabric.sync.env.task import Task
-from difffabric.sync.evaluation.running import compare
 from difffabric.sync.learning.actions import Action
+from difffabric.sync.learning.learner import Transition
 from difffabric.sync.learning.policy import Policy
-from difffabric.sync.learning.rewards import Transition
 from difffabric.sync.learning.training import train
-from difffabric.sync.serving.ray_server import serve
-from difffabric.sync.serving.server import Server
+from difffabric.sync.ray_server import serve
+from difffabric.sync.server import Server
 
 __all__ = [
     "Action",

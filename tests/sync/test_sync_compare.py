@@ -8,12 +8,11 @@ from cli_support import run
 from sync_support import JOB, job_file
 
 from difffabric import sync
-from difffabric.sync import Protocol
+from difffabric.sync import Protocol, search
+from difffabric.sync.baselines import catalog
 from difffabric.sync.env import episode
 from difffabric.sync.env.episode import Entrant, Purpose
-from difffabric.sync.env.weights import WEIGHT_RULES
-from difffabric.sync.evaluation import search
-from difffabric.sync.evaluation.baselines import catalog
+from difffabric.sync.env.protocols import WEIGHT_RULES
 
 KEYS = Purpose.TUNING.keys(0, 16)
 

@@ -12,7 +12,7 @@ from sync_support import JOB, WORKERS, job_file
 
 from difffabric import InputError, load_job, sync
 from difffabric.sync import Policy, Protocol, Server
-from difffabric.sync.serving.ray_server import Pool, pool
+from difffabric.sync.ray_server import Pool, pool
 from difffabric.writing import write_csv
 
 PLAIN = {"loss": 1.0, "norm": 1.0, "overlap": 0.0}

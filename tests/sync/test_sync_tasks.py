@@ -9,7 +9,7 @@ from sync_support import blobs
 
 from difffabric import InputError, load_job, sync
 from difffabric.sync.env import protocols, sgd
-from difffabric.sync.env.timeline import timeline
+from difffabric.sync.env.episode import timeline
 
 KEY, RNG = jax.random.key(3), np.random.default_rng(0)
 

@@ -16,8 +16,8 @@ from difffabric.sync.learning import codesign, rounds
 from difffabric.sync.learning.actions import CURVATURE, PAPER_ACTIONS, adjustments_advantage
 from difffabric.sync.learning.agent import Agent, push_features
 from difffabric.sync.learning.codesign import CoDesign
+from difffabric.sync.learning.learner import time_reward
 from difffabric.sync.learning.monte_carlo import MonteCarlo
-from difffabric.sync.learning.rewards import reward
 
 PLAIN = {"loss": 1.0, "norm": 1.0, "overlap": 0.0}
 
@@ -174,7 +174,7 @@ def test_a_training_that_beats_nothing_says_so_and_writes_the_baseline(tmp_path)
 
 
 def asp_learner():
-    return MonteCarlo(Agent(), reward, Protocol.named("k-busy", WORKERS), WORKERS, pairs=1)
+    return MonteCarlo(Agent(), time_reward, Protocol.named("k-busy", WORKERS), WORKERS, pairs=1)
 
 
 def test_codesign_hands_out_no_setting_that_slows_other_traffic(monkeypatch):

@@ -33,9 +33,9 @@ from difffabric.formats.scenario.values import (
 from difffabric.formats.sync.data import read_dataset, read_step_times
 from difffabric.sync.env.cluster import Cluster
 from difffabric.sync.env.data import BUNDLED, Dataset
+from difffabric.sync.env.fabric_network import FabricNetwork
 from difffabric.sync.env.job import Job
-from difffabric.sync.env.networks.fabric_network import FabricNetwork
-from difffabric.sync.env.networks.simple import IdealNetwork, Network, NoNetwork
+from difffabric.sync.env.network import IdealNetwork, Network, NoNetwork
 from difffabric.sync.env.task import Task
 from difffabric.unmodelled import ignoring, names_of
 

@@ -1,4 +1,4 @@
-"""Whole runs of a job under one rule."""
+"""Whole runs of a job under one rule: their outcomes, or one run's timeline."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
@@ -19,14 +20,15 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from difffabric.batch.spreading import on_cpu, spread, stack, take
 from difffabric.engine.compiling import device_for
 from difffabric.sync.env import job as env
+from difffabric.sync.env.fabric_network import FabricNetwork
 from difffabric.sync.env.job import Job, State
 from difffabric.sync.env.ledger import Decision, Ledger, Rule
-from difffabric.sync.env.networks.fabric_network import FabricNetwork
 from difffabric.sync.env.protocols import Protocol
 
 Answer = TypeVar("Answer")
 TUNING_EPISODES = 64
 _CHUNK = 20  # pushes
+_RECORDED_AT_ONCE = 128  # pushes
 _WIDTH = 512  # runs that an accelerator takes at once
 
 
@@ -186,3 +188,37 @@ def _run_entrant(member: tuple[tuple[Rule, Array], PRNGKeyArray, Array], job: Jo
 def as_pytree(function: Callable) -> Callable:
     """A function that `jit` takes as an argument. A pytree's numbers change with no compiling."""
     return function if isinstance(function, eqx.Module | Partial) else Partial(function)
+
+
+def timeline(job: Job, rule: Rule, key: PRNGKeyArray) -> pd.DataFrame:
+    """One run, a row for each step of a worker that arrived or was cancelled."""
+    state, rule = _reset(job, key), as_pytree(rule)
+    parts: list[Push] = []
+    while not (parts and state.done):
+        state, pushes = _record(job, rule, state)
+        parts.append(jax.device_get(pushes))
+    log = jax.tree.map(lambda *columns: np.concatenate(columns), *parts)
+    is_sender = log.sender[:, None] == np.arange(job.cluster.workers)
+    push, worker = np.nonzero((is_sender | log.cancelled) & log.counts[:, None])
+    entered_ms = np.minimum(log.entered_ms[push, :, worker], log.time_ms[push, None])
+    cancelled = log.cancelled[push, worker]
+    return pd.DataFrame(
+        {
+            "worker": worker,
+            **dict(zip(("pull_ms", "compute_ms", "push_ms", "end_ms"), entered_ms.T, strict=True)),
+            "cancelled": cancelled,
+            "staleness": np.where(cancelled, np.nan, log.staleness[push]),
+            "weight": np.where(cancelled, 0, log.weight[push]),
+            "accuracy" if job.task.target_loss is None else "loss": log.score[push],
+        }
+    )
+
+
+_reset = jax.jit(env.reset)
+
+
+@jax.jit
+def _record(job: Job, rule: Rule, state: State) -> tuple[State, Push]:
+    return jax.lax.scan(
+        lambda state, _: Push.made(job, rule, state), state, length=_RECORDED_AT_ONCE
+    )

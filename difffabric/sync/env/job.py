@@ -15,7 +15,7 @@ from difffabric.errors import InputError
 from difffabric.sync.env import sgd, workers
 from difffabric.sync.env.cluster import Cluster, Outages, StepTimes
 from difffabric.sync.env.ledger import Arrival, Decision, Ledger
-from difffabric.sync.env.networks.simple import Network, NoNetwork
+from difffabric.sync.env.network import Network, NoNetwork
 from difffabric.sync.env.task import Task
 
 CAP_PUSHES = 5000  # the default time cap is what this many take when no worker waits

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from difffabric.sync.env.cluster import StepTimes
-from difffabric.sync.env.networks.simple import Network
+from difffabric.sync.env.network import Network
 
 DUE, PULLING, COMPUTING, PUSHING, ARRIVED, IDLE = range(-1, 5)
 

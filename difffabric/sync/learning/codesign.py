@@ -20,9 +20,9 @@ from difffabric.errors import InputError
 from difffabric.sync.env import episode
 from difffabric.sync.env import job as env
 from difffabric.sync.env.episode import TUNING_EPISODES, Purpose, Push
+from difffabric.sync.env.fabric_network import FabricNetwork
 from difffabric.sync.env.job import Job, State
 from difffabric.sync.env.ledger import Rule
-from difffabric.sync.env.networks.fabric_network import FabricNetwork
 from difffabric.sync.env.workers import ARRIVED, COMPUTING, PULLING, PUSHING
 from difffabric.sync.learning.learner import Learner, Tally
 from difffabric.sync.learning.monte_carlo import Learning, MonteCarlo

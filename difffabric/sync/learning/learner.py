@@ -1,4 +1,4 @@
-"""What `train` asks of a learner."""
+"""What `train` asks of a learner, and the reward that a learner is given."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -6,12 +6,54 @@ from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from difffabric.sync.env.episode import as_pytree
 from difffabric.sync.env.job import Job, State
+from difffabric.sync.env.ledger import Ledger
 from difffabric.sync.learning.agent import Agent
-from difffabric.sync.learning.rewards import Transition
+
+PROBE_SAMPLES = 64
+PROBE_RANGE = (1e-4, 10.0)  # times the run's first loss
+PUSHES_A_FOLD = 350.0  # about what a fall of the loss by a factor of e takes
+
+
+class Transition(NamedTuple):
+    """One step, for a reward to judge. Rewards exist only in training, and may see anything."""
+
+    before: Ledger
+    after: Ledger
+    elapsed_ms: Float[Array, ""]
+    push_ms: Float[Array, ""]  # the job's usual time between two pushes
+    loss_before: Float[Array, ""]  # of the server's model, on a sample of the training data
+    loss_after: Float[Array, ""]
+    reached: Bool[Array, ""]
+
+    @classmethod
+    def of(cls, job: Job, before: State, after: State, limit_ms: Array | float) -> Self:
+        """A run that diverges must not look like a short one, so that step lasts to `limit_ms`."""
+        elapsed_ms = jnp.where(after.diverged, limit_ms, after.time_ms) - before.time_ms
+        losses = probe_loss(job, before), probe_loss(job, after)
+        push_ms = jnp.asarray(job.push_ms)
+        return cls(before.ledger, after.ledger, elapsed_ms, push_ms, *losses, after.reached)
+
+    @property
+    def progress(self) -> Float[Array, ""]:
+        """The fall in log loss, in pushes."""
+        return PUSHES_A_FOLD * jnp.log(self.loss_before / self.loss_after)
+
+
+def time_reward(step: Transition) -> Float[Array, ""]:
+    """Minus the time passed, in pushes. A run's rewards add up to its time to the target."""
+    return -step.elapsed_ms / step.push_ms
+
+
+def probe_loss(job: Job, state: State, samples: int = PROBE_SAMPLES) -> Float[Array, ""]:
+    """The loss of the server's model. It is bounded, since a run may diverge."""
+    loss = job.task.loss(state.sgd.params, state.sgd.rest, jnp.zeros((), int), samples)
+    scale = jnp.nan_to_num(jnp.abs(state.ledger.first_loss)).clip(1e-20, 1e20)
+    least, most = (bound * scale for bound in PROBE_RANGE)
+    return jnp.where(jnp.isnan(loss), most, loss).clip(least, most)
 
 
 class Tally(NamedTuple):

@@ -26,8 +26,7 @@ from difffabric.sync.env.ledger import Ledger
 from difffabric.sync.env.models import Mlp
 from difffabric.sync.env.protocols import Protocol
 from difffabric.sync.learning.actions import Advantage
-from difffabric.sync.learning.learner import Learner, Tally
-from difffabric.sync.learning.rewards import Transition, probe_loss
+from difffabric.sync.learning.learner import Learner, Tally, Transition, probe_loss
 
 HOLDS = 12  # in a run of the usual length, besides the short ones with which it begins
 MOST_HOLDS = 28  # a run that is still going then explores no more

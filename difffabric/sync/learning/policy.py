@@ -14,13 +14,11 @@ from difffabric.errors import InputError, at
 from difffabric.files import PathLike, read_bytes
 from difffabric.sync.env.cluster import MAX_WORKERS
 from difffabric.sync.env.ledger import Decision, Ledger
-from difffabric.sync.env.local_sgd import LocalRule
-from difffabric.sync.env.protocols import NAMES, Protocol
-from difffabric.sync.env.weights import WeightRule
+from difffabric.sync.env.protocols import NAMES, LocalRule, Protocol, WeightRule
 from difffabric.sync.learning import rlp, stored
 from difffabric.sync.learning.actions import Action, Actions
 from difffabric.sync.learning.agent import Agent, QNetwork, push_features, run_features
-from difffabric.sync.serving.server import Server
+from difffabric.sync.server import Server
 from difffabric.writing import write_bytes
 
 FILE = "policy.safetensors"

@@ -20,8 +20,7 @@ from difffabric.sync.env.ledger import HISTORY, Decision, Ledger
 from difffabric.sync.env.models import linear
 from difffabric.sync.learning.actions import PAPER_ACTIONS, Actions, options
 from difffabric.sync.learning.agent import Agent
-from difffabric.sync.learning.learner import Learner, Tally
-from difffabric.sync.learning.rewards import Transition
+from difffabric.sync.learning.learner import Learner, Tally, Transition
 
 ROUNDS = 1500
 REPLAY, BATCH, TARGET_EVERY = 50, 32, 5

@@ -16,23 +16,22 @@ from difffabric import batch
 from difffabric.control.setting import Setting
 from difffabric.errors import InputError, unknown, warn
 from difffabric.files import PathLike
+from difffabric.sync import search
+from difffabric.sync.baselines import catalog
 from difffabric.sync.env import episode
 from difffabric.sync.env import job as env
 from difffabric.sync.env.episode import TUNING_EPISODES, Outcome, Purpose, on_its_device
+from difffabric.sync.env.fabric_network import FabricNetwork
 from difffabric.sync.env.job import Job
 from difffabric.sync.env.ledger import Ledger, Rule
-from difffabric.sync.env.networks.fabric_network import FabricNetwork
 from difffabric.sync.env.protocols import ADJUSTMENTS, Protocol, adjustments
-from difffabric.sync.evaluation import search
-from difffabric.sync.evaluation.baselines import catalog
-from difffabric.sync.learning import rewards, rlp
+from difffabric.sync.learning import rlp
 from difffabric.sync.learning.actions import NAMED, Actions
 from difffabric.sync.learning.agent import Agent, QNetwork, push_features
 from difffabric.sync.learning.codesign import CoDesign, under
-from difffabric.sync.learning.learner import Learner
+from difffabric.sync.learning.learner import Learner, Transition, time_reward
 from difffabric.sync.learning.monte_carlo import MonteCarlo, by_shape
 from difffabric.sync.learning.policy import Policy
-from difffabric.sync.learning.rewards import Transition
 from difffabric.sync.learning.rounds import REPLICAS, in_chunks
 
 if TYPE_CHECKING:
@@ -130,7 +129,7 @@ def train(
     if len({each.task.is_local for each in jobs}) > 1:
         raise InputError("one policy is for jobs that all have local steps, or of which none has")
     agent = _agent(learner, start, jobs, features=features, actions=actions, q_network=q_network)
-    chosen = _learner(learner, agent, reward or rewards.reward, runs, jobs, len(seeds))
+    chosen = _learner(learner, agent, reward or time_reward, runs, jobs, len(seeds))
     designer = CoDesign.of(jobs[0], chosen) if codesign else None
     taught = jax.device_put(by_shape(jobs) if len(jobs) > 1 else jobs[0])
     jobs = jax.device_put(jobs)

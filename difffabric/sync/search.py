@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from difffabric.sync.baselines import Baseline, catalog
 from difffabric.sync.env import episode
 from difffabric.sync.env.episode import Entrant, Purpose
 from difffabric.sync.env.job import Job
-from difffabric.sync.env.protocols import Protocol
-from difffabric.sync.env.weights import WEIGHT_RULES
-from difffabric.sync.evaluation.baselines import Baseline, catalog
+from difffabric.sync.env.protocols import WEIGHT_RULES, Protocol
 from difffabric.tuning.black_box import cma_strategy
 
 RATE_STEP = 2**0.5

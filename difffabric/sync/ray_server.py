@@ -1,10 +1,15 @@
-"""One run of a parameter server whose workers are Ray actors."""
+"""A whole parameter server on Ray. This process holds the model, and each worker is an actor."""
 
 import math
+import os
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import jax
 import numpy as np
@@ -20,13 +25,13 @@ from difffabric.sync.env.episode import Purpose
 from difffabric.sync.env.job import Job
 from difffabric.sync.env.ledger import Rule
 from difffabric.sync.env.task import Task
-from difffabric.sync.serving.server import Answer, Server
-from difffabric.sync.serving.worker import Gradient
+from difffabric.sync.ray_worker import Gradient, Worker
+from difffabric.sync.server import Answer, Server
 
-if TYPE_CHECKING:
-    from difffabric.sync.serving.ray_server import Pool
-
+MAX_LOCAL_WORKERS = 64  # each is a process with JAX in it
+SHARING_A_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 _POLL_S = 0.05  # between two looks for overdue workers, while nothing arrives
+_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +59,83 @@ class Served:
         return Cluster(len(log), measured_ms=log, server_ms=self.server_ms)
 
 
+def serve(
+    job: Job,
+    rule: Rule,
+    *,
+    address: str | None = None,
+    gpus: float = 0,
+    **options: Any,
+) -> Served:
+    """Train the job's task on real processes. The options are those of `Pool.run`."""
+    with pool(job, address, gpus) as workers:
+        return workers.run(job, rule, **options)
+
+
+@contextmanager
+def pool(job: Job, address: str | None = None, gpus: float = 0) -> Iterator["Pool"]:
+    """Workers for several runs of one task: on this machine, or on the Ray cluster at `address`.
+
+    Each asks for `gpus` GPUs.
+    """
+    if address is None and job.cluster.workers > MAX_LOCAL_WORKERS:
+        raise InputError(f"one machine takes {MAX_LOCAL_WORKERS} workers; give a cluster's address")
+    with _connected(address) as ray:
+        workers = Pool(ray, job, gpus)
+        try:
+            yield workers
+        finally:
+            for actor in workers.actors.values():
+                ray.kill(actor)
+
+
+class Pool:
+    """The workers' actors, which outlive a run."""
+
+    def __init__(self, ray: Any, job: Job, gpus: float) -> None:
+        has = ray.cluster_resources().get("GPU", 0)
+        if not 0 <= gpus * job.cluster.workers <= has:
+            raise InputError(f"Ray has {has:g} GPUs, so each worker cannot have {gpus:g}")
+        options = {"num_cpus": 0, "max_concurrency": 4, "scheduling_strategy": "SPREAD"}
+        # Ray hides no GPU from a worker that asks for none, and JAX takes most of any that it sees.
+        variables = SHARING_A_GPU if gpus else {"JAX_PLATFORMS": "cpu"}
+        options |= {"num_gpus": gpus, "runtime_env": {"env_vars": variables}}
+        self.ray, self._actor = ray, ray.remote(**options)(Worker)
+        self._task, self.runs = ray.put(job.task), 0
+        self.actors: dict[int, Any] = {}
+        self.process_ids: dict[int, int] = {}
+
+    def start(self, worker: int, params: np.ndarray, rest: PyTree) -> Any:
+        """A future that gives the worker's process id once it is ready."""
+        if worker not in self.actors:
+            self.actors[worker] = self._actor.remote(self._task)
+        return self.actors[worker].prepare.remote(params, rest)
+
+    def run(
+        self,
+        job: Job,
+        rule: Rule,
+        *,
+        seed: int = 0,
+        stretch: float = 1.0,
+        timeout_ms: float = 60_000.0,
+        restarts: int = 3,
+        progress: Callable[[int, float], None] | None = None,
+    ) -> Served:
+        """One run, to the target or to as many pushes as the job's time cap stands for.
+
+        A step lasts at least `stretch` times what the job's cluster draws for it, which injects
+        its stragglers; 0 injects nothing. The job's network, server time and failures are not
+        imitated.
+        A worker that does not answer in `timeout_ms` is left out until it does, and `restarts`
+        dead ones are replaced. `progress` is given the pushes and the score at each check.
+        """
+        if not 0 <= stretch < math.inf:
+            raise InputError("the stretch of the injected step times must be 0 or more")
+        self.runs += 1
+        return _Run(self, job, rule, seed, stretch, timeout_ms, restarts).to_the_end(progress)
+
+
 class _Step(NamedTuple):
     worker: int
     number: int | None  # None for a worker that is starting
@@ -61,10 +143,12 @@ class _Step(NamedTuple):
     local_steps: int = 1
 
 
-class Run:
+class _Run:
+    """One run, from the first release to the target."""
+
     def __init__(
         self,
-        pool: "Pool",
+        pool: Pool,
         job: Job,
         rule: Rule,
         seed: int,
@@ -241,3 +325,56 @@ def _absorb(
 @jax.jit
 def _score(task: Task, model: sgd.Sgd) -> Array:
     return task.score(model.params, model.rest)
+
+
+@contextmanager
+def _connected(address: str | None) -> Iterator[Any]:
+    """The `ray` module, connected. A connection that the caller has made is used and left open."""
+    if find_spec("ray") is None:
+        raise InputError("a real server needs Ray: pip install 'difffabric[ray]'")
+    import ray
+
+    if ray.is_initialized():
+        yield ray
+        return
+    try:
+        if address is None:
+            _start_on_loopback(ray)
+        else:
+            _join(ray, address)
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def _join(ray: Any, address: str) -> None:
+    if address == "local":
+        raise InputError("to start Ray on this machine, give no address")
+    try:
+        ray.init(address, logging_level="ERROR")
+    except (ConnectionError, ValueError) as error:
+        raise InputError(f"cannot join a Ray cluster at {address}: {error}") from None
+
+
+def _start_on_loopback(ray: Any) -> None:
+    """Ray has no argument for two of these.
+
+    Unless clusters are turned off, it takes the machine's outside address in place of loopback.
+    And with its dashboard and usage reports both off, it still starts the dashboard's process,
+    which asks cloud providers' metadata addresses where it is running.
+    """
+    with (
+        patch.dict(os.environ, _ENVIRONMENT),
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        patch("ray._private.node.Node.start_api_server"),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", r"os\.fork\(\) was called")  # each child execs at once
+        ray.init(
+            "local",
+            num_cpus=0,  # workers ask for none, and Ray would start an idle process for each
+            include_dashboard=False,
+            object_store_memory=2**29,
+            logging_level="ERROR",
+            _node_ip_address="127.0.0.1",
+        )

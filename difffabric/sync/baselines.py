@@ -7,8 +7,7 @@ from typing import NamedTuple
 from difffabric.errors import InputError, unknown
 from difffabric.sync.env.episode import Entrant
 from difffabric.sync.env.job import Job
-from difffabric.sync.env.local_sgd import LocalRule
-from difffabric.sync.env.protocols import LOCAL_NAMES, Protocol
+from difffabric.sync.env.protocols import LOCAL_NAMES, LocalRule, Protocol
 
 # Of the others, these suit an outer optimizer: they average, or keep staleness low.
 _WITH_LOCAL_STEPS = (*LOCAL_NAMES, "k-busy", "k-sync", "k-batch")

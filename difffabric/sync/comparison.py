@@ -1,25 +1,74 @@
-"""What a comparison of policies and baselines found."""
+"""`compare`: policies and baselines on the same unseen clusters, and what it found."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
+import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax.tree_utils as otu
 import pandas as pd
+from jax.typing import ArrayLike
 
 from difffabric.errors import InputError, unknown
+from difffabric.sync import search
+from difffabric.sync.baselines import catalog
 from difffabric.sync.env import episode
-from difffabric.sync.env.episode import Entrant, Purpose
+from difffabric.sync.env.episode import TUNING_EPISODES, Entrant, Purpose, as_pytree, timeline
 from difffabric.sync.env.job import Job
-from difffabric.sync.env.timeline import timeline
-from difffabric.sync.evaluation.judging import ASP, POWERS, Ablated, judge
+from difffabric.sync.env.ledger import Decision, Ledger, Rule, alike
+from difffabric.sync.env.protocols import Protocol
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-
+MAX_EPISODES = 100_000
+POWERS = ("weights", "releases", "local_steps")
+ASP = Protocol.named("asp")
 _RESAMPLES = 2000
+
+
+class Ablated(eqx.Module):
+    """A policy that leaves some of its powers to a baseline, which shows where its gain comes from.
+
+    The flags are numbers, so a policy and its ablations share one compiled program.
+    """
+
+    rule: Rule
+    baseline: Protocol
+    weights: ArrayLike
+    releases: ArrayLike
+    local_steps: ArrayLike
+
+    @classmethod
+    def of(cls, rule: Rule, baseline: Protocol = ASP, power: str = "") -> Self:
+        """The `power` that it leaves is one of `POWERS`; by default, none."""
+        return cls(as_pytree(rule), baseline, *(power == each for each in POWERS))
+
+    def __call__(self, ledger: Ledger) -> Decision:
+        ours, theirs = alike([self.rule(ledger).as_arrays(ledger), self.baseline(ledger)])
+        # Updates go with the releases, but to drop a gradient is a matter of its weight.
+        ours = ours._replace(update=jnp.logical_and(self.weights, ours.weight == 0) | ours.update)
+        theirs = theirs._replace(update=jnp.logical_or(theirs.update, theirs.weight == 0))
+        weight = jnp.where(self.weights, theirs.weight, ours.weight)
+        steps = otu.tree_where(self.local_steps, theirs.local_steps, ours.local_steps)
+        return otu.tree_where(self.releases, theirs, ours)._replace(
+            weight=weight, local_steps=steps
+        )
+
+
+def judge(job: Job, entrants: Mapping[str, Entrant], episodes: int, seed: int) -> pd.DataFrame:
+    """A row for each entrant and unseen cluster."""
+    outcomes = episode.run_entrants(job, [*entrants.values()], Purpose.JUDGING.keys(seed, episodes))
+    tables = []
+    for name, outcome in zip(entrants, outcomes, strict=True):
+        columns = {"policy": name, "cluster": range(episodes), **outcome._asdict()}
+        mix = columns.pop("mix")._asdict()
+        tables.append(pd.DataFrame(columns | mix).astype(dict.fromkeys(["time_ms", *mix], float)))
+    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,3 +258,85 @@ class Comparison:
         return np.array(
             [times_ms[rng.integers(count, size=count)].mean() for _ in range(_RESAMPLES)]
         )
+
+
+def compare(
+    job: Job,
+    policies: Rule | Mapping[str, Rule] | None = None,
+    *,
+    episodes: int = 64,
+    seed: int = 0,
+    baselines: Iterable[str] | Comparison | None = None,
+    tuned: bool = True,
+    progress: Callable[[float, str], None] | None = None,
+) -> Comparison:
+    """Time to the target, on `episodes` clusters that no training or tuning has seen.
+
+    `policies` is one, named `learned`, or several by name; each is a `Policy` or any function
+    from a `Ledger` to a `Decision`. `baselines` names some of them, by default all, and with
+    `tuned` each also runs at its own best rate and parameter, as do the best pairs of a release
+    rule and a weight rule; the best of those runs again with its constants `fitted`. A policy
+    that is faster at another rate runs at that too. An earlier comparison of the same job, seed and
+    episodes, given as `baselines`, lends its runs.
+    """
+    if not 1 <= episodes <= MAX_EPISODES:
+        raise InputError(f"a comparison takes 1 to {MAX_EPISODES:,} episodes, not {episodes:,}")
+    named = policies if isinstance(policies, Mapping) else {"learned": policies}
+    rate = float(job.task.learning_rate)
+    ours = {
+        name: Entrant(Ablated.of(rule), rate) for name, rule in named.items() if rule is not None
+    }
+    on_device, report = jax.device_put(job), progress or (lambda done, doing: None)
+    if isinstance(baselines, Comparison):
+        theirs = {name: baselines.entrants[name] for name in baselines.baselines}
+        lent = _lent_runs(baselines, job, seed, episodes)
+    else:
+        names = [baselines] if isinstance(baselines, str) else baselines
+        theirs, lent = _baselines(on_device, names, tuned, seed, report), None
+    given = list(ours)
+    if any("+" in name for name in theirs):  # the baselines were tuned
+        keys = Purpose.TUNING.keys(seed, 2 * search.CLIMBING)
+        at_best = {f"{name}-tuned": search.best_rate(on_device, ours[name], keys) for name in ours}
+        ours = {k: each for k, each in at_best.items() if each.learning_rate != rate} | ours
+    if clashes := ours.keys() & theirs.keys():
+        raise InputError(f"{min(clashes)!r} is a baseline's name; give the policy another")
+    if not (entrants := ours | theirs):
+        raise InputError("there is nothing to compare: give a policy or a baseline")
+
+    report(0.9 * tuned, "Running")
+    tables = [
+        judge(on_device, ours, episodes, seed),
+        judge(on_device, theirs, episodes, seed) if lent is None else lent,
+    ]
+    runs = pd.concat([table for table in tables if len(table)], ignore_index=True)
+    return Comparison(job, seed, entrants, given, tuple(theirs), runs)
+
+
+def _baselines(
+    job: Job,
+    names: Iterable[str] | None,
+    tuned: bool,
+    seed: int,
+    report: Callable[[float, str], None],
+) -> dict[str, Entrant]:
+    baselines, rate = catalog(job, names), float(job.task.learning_rate)
+    entrants = {name: each.at(rate, each.usual) for name, each in baselines.items()}
+    if not (tuned and baselines):
+        return entrants
+    keys = Purpose.TUNING.keys(seed, TUNING_EPISODES)
+    report(0, "Tuning each baseline")
+    entrants |= {f"{name}-tuned": each for name, each in search.tune(job, baselines, keys).items()}
+    report(0.4, "Pairing releases with weights")
+    pairs = search.best_pairs(job, baselines, keys)
+    report(0.55, "Fitting the best pair's constants")
+    return entrants | pairs | {"fitted": search.fitted(job, next(iter(pairs.values())), seed)}
+
+
+def _lent_runs(earlier: Comparison, job: Job, seed: int, episodes: int) -> pd.DataFrame:
+    runs = earlier.runs[earlier.runs.policy.isin(earlier.baselines)]
+    same = earlier.job is job and earlier.seed == seed
+    if not same or len(runs) != episodes * len(earlier.baselines):
+        raise InputError(
+            "an earlier comparison lends its runs only to the same job, seed and episodes"
+        )
+    return runs

@@ -9,11 +9,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from difffabric.control.nic import Nic
 from difffabric.control.setting import Setting
+from difffabric.engine import dispatch
 from difffabric.engine.build import forward, on_host, per_port, route
+from difffabric.engine.clock import Time
 from difffabric.engine.compiling import to_device
 from difffabric.engine.dispatch import Graph
 from difffabric.engine.initial import init
@@ -21,15 +23,13 @@ from difffabric.engine.orders import Orders, give
 from difffabric.engine.paths import paths_of, with_queues
 from difffabric.engine.schedule import after_idle
 from difffabric.engine.step import step
-from difffabric.engine.types import Counters, Finished, Paths, State
+from difffabric.engine.types import Counters, Finished, Paths, Progress, Scalar, State
 from difffabric.engine.types import Network as Ports
 from difffabric.errors import InputError
 from difffabric.fabric.routing import Routes, padded
 from difffabric.fabric.topology import Fabric
 from difffabric.scenario import Scenario
-from difffabric.sync.env.networks import background
-from difffabric.sync.env.networks.background import Cursor, Pauses
-from difffabric.sync.env.networks.simple import Network, Transfers
+from difffabric.sync.env.network import Network, Transfers
 from difffabric.traffic.graph import Traffic
 
 _MOST_TICKS = 2**20  # of one jump, so that float32 still counts them
@@ -64,6 +64,34 @@ class Site:
         return Scenario(
             self.fabric, traffic, setting, self.nic, ecmp_seed=self.ecmp_seed, step_us=self.step_us
         )
+
+
+class Pauses(NamedTuple):
+    """Before each repeat of the background traffic. Their lengths are exponential."""
+
+    mean_us: Scalar
+    key: PRNGKeyArray
+
+    def ticks(self, ports: Ports, repeat: Array) -> Int[Array, ""]:
+        length = jax.random.exponential(jax.random.fold_in(self.key, repeat))
+        return (length * self.mean_us / ports.step_us).astype(int)
+
+
+class Cursor(NamedTuple):
+    """How far the background traffic has come. It begins again when it has finished."""
+
+    progress: Progress
+    began_tick: Int[Array, ""]  # of this repeat, whose times count from it
+    repeat: Int[Array, ""]
+    pauses: Pauses | None
+
+    def now(self, ports: Ports, state: State) -> Time:
+        return Time.of((state.tick - self.began_tick) * ports.step_us)
+
+    def most_ticks(self, ports: Ports, state: State) -> Scalar:
+        """Its last messages may be computation, which is reported before it ends."""
+        most = dispatch.most_ticks(ports, state, self.progress, self.now(ports, state))
+        return most * (self.progress.unfinished > 0)
 
 
 class InFlight(NamedTuple):
@@ -169,7 +197,7 @@ class FabricNetwork(Network):
         if graph:
             pause_us = 1000 * self.site.background_pause_ms
             pauses = Pauses(jnp.asarray(pause_us), jax.random.fold_in(key, 1)) if pause_us else None
-            engine, cursor = background.begin(self.ports, graph, engine, pauses)
+            engine, cursor = _begin_background(self.ports, graph, engine, pauses)
         due_us = jnp.full((2, workers, len(self.site.servers)), jnp.inf, float)
         return InFlight(engine, jnp.zeros((), float), due_us, cursor)
 
@@ -236,10 +264,38 @@ class FabricNetwork(Network):
     def _serve_background(self, state: InFlight, finished: Finished) -> InFlight:
         if self.background is None or state.cursor is None:
             return state
-        engine, cursor = background.follow(
+        engine, cursor = _follow_background(
             self.ports, self.background, state.engine, state.cursor, finished
         )
         return state._replace(engine=engine, cursor=cursor)
+
+
+def _begin_background(
+    ports: Ports, graph: Graph, state: State, pauses: Pauses | None, repeat: Array | int = 0
+) -> tuple[State, Cursor]:
+    repeat = jnp.asarray(repeat)
+    began_tick = state.tick + (pauses.ticks(ports, repeat) if pauses else 0)
+    cursor = Cursor(dispatch.begin(graph.schedule, state), began_tick, repeat, pauses)
+    now = cursor.now(ports, state)
+    state, progress = dispatch.post_ready(ports, graph, state, cursor.progress, now)
+    return state, cursor._replace(progress=progress)
+
+
+def _follow_background(
+    ports: Ports, graph: Graph, state: State, cursor: Cursor, finished: Finished
+) -> tuple[State, Cursor]:
+    """After a step: post what these finishes and the clock allow."""
+    now = cursor.now(ports, state)
+    state, progress = dispatch.dispatch(
+        ports, graph, state, cursor.progress.replace(finished=finished), now
+    )
+    over = progress.unfinished == 0
+    last_us = jax.lax.cond(over, lambda: (progress.finish - now).max(), lambda: 1e9)
+    return jax.lax.cond(
+        last_us <= ports.step_us,
+        lambda: _begin_background(ports, graph, state, cursor.pauses, cursor.repeat + 1),
+        lambda: (state, cursor._replace(progress=progress)),
+    )
 
 
 _paths, _graph, _taken = jax.jit(paths_of), jax.jit(Graph.on), jax.jit(Paths.take)

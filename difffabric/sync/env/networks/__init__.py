@@ -1,1 +1,0 @@
-"""What carries pulls and pushes: nothing, fairly shared links, or the DCQCN fabric."""

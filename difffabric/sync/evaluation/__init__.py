@@ -1,1 +1,0 @@
-"""Baselines, the search for the best of them, and `compare`."""

@@ -1,1 +1,0 @@
-"""A policy on a real parameter server."""
