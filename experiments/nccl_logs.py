@@ -17,7 +17,8 @@ from difffabric.calibration.calibrate import calibrate, time_errors
 from difffabric.calibration.forecast import Run
 from difffabric.errors import InputError
 from difffabric.fabric import gpu_cluster
-from difffabric.formats.workloads.nccl import hosts_of, read_measurements
+from difffabric.formats.workloads.nccl_logs import read_measurements
+from difffabric.formats.workloads.nccl_tests import hosts_of
 from difffabric.traffic import Nccl
 
 

@@ -21,12 +21,12 @@ from google.protobuf import proto
 
 from difffabric import InputError, load
 from difffabric.fabric import gpu_cluster
+from difffabric.formats.detect import read_traffic_file
 from difffabric.formats.scenario.fabric import read_fabric_file
 from difffabric.formats.settings_table import read_settings
 from difffabric.formats.sync.data import read_step_times
-from difffabric.formats.workloads.chakra.nodes import NodeType, message_types
+from difffabric.formats.workloads.chakra_files import NodeType, message_types
 from difffabric.formats.workloads.messages import read_sizes
-from difffabric.formats.workloads.traffic_file import read_traffic_file
 
 CAP_BYTES = 4 * 10**9
 FABRIC, INCAST = gpu_cluster(2), load("incast")

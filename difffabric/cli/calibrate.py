@@ -104,7 +104,7 @@ def with_evidence(
 
 def _calibrated(scenario: "Scenario", evidence: Sequence[Path], fitting: bool) -> "Calibration":
     from difffabric.calibration.calibrate import calibrate
-    from difffabric.formats.workloads.nccl.evidence import read_evidence
+    from difffabric.formats.workloads.nccl_tests import read_evidence
 
     scenario, runs = read_evidence(evidence, scenario)
     with output.progress("Comparing with nccl-tests") as update:

@@ -149,7 +149,7 @@ def _contents(
     result: "Result", diagnosis: "Diagnosis | None", summary: dict[str, Any]
 ) -> list[str | bytes]:
     """In the order of the files' names."""
-    from difffabric.formats.ns3.fct import fct_text
+    from difffabric.formats.ns3.flows import fct_text
     from difffabric.report.canvas import png
     from difffabric.report.page import run_page
     from difffabric.report.tables import with_delays_as_text

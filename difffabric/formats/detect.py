@@ -1,17 +1,27 @@
-"""Tells users' files apart by what they hold, since few have a telling name."""
+"""Tells users' files apart by what they hold, and reads traffic in whichever format it is."""
 
 import re
 from enum import StrEnum
 from pathlib import Path
 
 from difffabric.errors import InputError, at
-from difffabric.files import read_text
+from difffabric.fabric.topology import Fabric
+from difffabric.files import PathLike, read_text
 from difffabric.formats import cabling
 from difffabric.formats.devices.connectx.dump import is_dump
 from difffabric.formats.devices.switches import system_of
 from difffabric.formats.ns3 import config as ns3_config
+from difffabric.formats.ns3.flows import read_flows
 from difffabric.formats.text.rows import Row, is_data, split
-from difffabric.formats.workloads import chakra, messages, nccl
+from difffabric.formats.workloads.aicb import read_workload
+from difffabric.formats.workloads.chakra import read_trace
+from difffabric.formats.workloads.chakra_files import is_trace
+from difffabric.formats.workloads.messages import is_messages, read_messages
+from difffabric.formats.workloads.nccl_logs import is_output
+from difffabric.formats.workloads.nccl_tests import read_nccl_traffic
+from difffabric.formats.workloads.nccl_variables import refuse_for_traffic, refuse_unused
+from difffabric.traffic.nccl import Nccl
+from difffabric.traffic.workload import Workload
 
 _HEAD_CHARACTERS = 250_000
 
@@ -33,7 +43,7 @@ class Format(StrEnum):
 
 
 def detect(path: Path) -> Format:
-    if chakra.is_trace(path):
+    if is_trace(path):
         return Format.CHAKRA
     whole = read_text(path)
     if not (text := whole[:_HEAD_CHARACTERS].strip("\n")).strip():
@@ -44,7 +54,7 @@ def detect(path: Path) -> Format:
         return Format.SETTING
     if path.suffix.lower() == ".toml" or "fabric" in tables:
         return Format.SCENARIO
-    if nccl.is_output(text) or nccl.is_output(_likeliest_test(whole)):
+    if is_output(text) or is_output(_likeliest_test(whole)):
         return Format.NCCL
     if re.match(r'\s*\{\s*["}]', text):
         return Format.SETTING
@@ -56,7 +66,7 @@ def detect(path: Path) -> Format:
         return Format.CABLING
     rows = [Row(0, fields) for line in text.split("\n", 100)[:100] if (fields := split(line))]
     by_shape = _by_shape(rows, path)
-    if by_shape is not Format.FLOWS and messages.is_messages(text):
+    if by_shape is not Format.FLOWS and is_messages(text):
         return Format.MESSAGES
     if is_dump(text) or system_of(text):
         return Format.SETTING
@@ -93,3 +103,29 @@ def _is_link(row: Row, first_widths: list[int]) -> bool:
         return True
     bare = re.fullmatch(r"(?i)\d+ \d+ (?:\d{7}|[\d.]+e)\S* \S+?( ?[num]?s)?( [\d.]+)?", text)
     return bare is not None and (bool(bare[1]) or {*first_widths} != {len(row.fields)})
+
+
+def read_traffic_file(path: PathLike, fabric: Fabric, nccl: Nccl | None = None) -> Workload:
+    """What nccl-tests ran is always played as NCCL sends it."""
+    form = detect(Path(path))
+    with at(path):
+        if form is Format.WORKLOAD:
+            work = read_workload(path, fabric, nccl=nccl)
+        elif form is Format.CHAKRA:
+            work = read_trace(path, fabric, nccl=nccl)
+        elif form is Format.NCCL:
+            work = Workload(read_nccl_traffic(path, fabric, nccl or Nccl()))
+        elif form in (Format.MESSAGES, Format.FLOWS, Format.UNKNOWN):
+            traffic = (
+                read_messages(path, fabric) if form is Format.MESSAGES else read_flows(path, fabric)
+            )
+            traffic.check_hosts(fabric)
+            refuse_unused(nccl or Nccl())
+            return Workload(traffic)
+        else:
+            raise InputError(
+                f"this is {form}; traffic is flows, messages, an AICB workload, a Chakra trace "
+                "or nccl-tests output"
+            )
+        refuse_for_traffic(nccl or Nccl(), work.traffic, fabric)
+        return work

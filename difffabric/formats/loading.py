@@ -9,12 +9,11 @@ from difffabric.control.setting import Setting
 from difffabric.errors import InputError, at, unknown, warn
 from difffabric.files import PathLike
 from difffabric.formats import settings
-from difffabric.formats.detect import Format, detect
+from difffabric.formats.detect import Format, detect, read_traffic_file
 from difffabric.formats.ns3.config import Config
 from difffabric.formats.ns3.flows import origin_s_of
 from difffabric.formats.scenario.fabric import read_fabric_file
 from difffabric.formats.scenario.file import read_scenario
-from difffabric.formats.workloads.traffic_file import read_traffic_file
 from difffabric.scenario import MAX_TIME_US, Scenario
 from difffabric.traffic.nccl import Nccl
 from difffabric.traffic.workload import least_time_us

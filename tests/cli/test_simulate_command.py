@@ -14,7 +14,7 @@ import difffabric
 from difffabric import backend
 from difffabric.cli import output
 from difffabric.engine import compiling
-from difffabric.formats.ns3.fct import read_fct
+from difffabric.formats.ns3.flows import read_fct
 from difffabric.report import notebook, plots
 from difffabric.report.canvas import png
 

@@ -252,7 +252,7 @@ def test_missing_and_damaged_files_are_named(tmp_path):
 
 
 def test_too_many_nodes_are_refused_before_they_are_parsed(tmp_path, monkeypatch):
-    monkeypatch.setattr("difffabric.formats.workloads.chakra.nodes.MAX_NODES", 6)
+    monkeypatch.setattr("difffabric.formats.workloads.chakra_files.MAX_NODES", 6)
     nodes = [node(id, COMPUTE, us=1, name="long" * 50) for id in range(2)] + [reduction(2)]
     assert len(labels(read_trace(written(tmp_path, nodes, nodes), FABRIC).traffic)) == 1
     with pytest.raises(InputError, match="over the limit of 6 nodes"):

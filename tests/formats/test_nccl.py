@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from difffabric import InputError, ignoring, load
 from difffabric.errors import InputWarning
 from difffabric.fabric.builders import gpu_cluster, star
-from difffabric.formats.workloads.nccl import hosts_of, read_measurements, read_nccl_traffic
+from difffabric.formats.workloads.nccl_logs import read_measurements
+from difffabric.formats.workloads.nccl_tests import hosts_of, read_nccl_traffic
 
 TIMES_US = {1024: 21.5, 2**20: 130.25, 2**27: 9000.0}
 KINDS = {

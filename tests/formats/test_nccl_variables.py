@@ -10,8 +10,8 @@ from difffabric import InputError, load
 from difffabric.calibration.forecast import Forecaster
 from difffabric.errors import InputWarning
 from difffabric.fabric import gpu_cluster
-from difffabric.formats.workloads.nccl import read_measurements
-from difffabric.formats.workloads.nccl.evidence import read_evidence
+from difffabric.formats.workloads.nccl_logs import read_measurements
+from difffabric.formats.workloads.nccl_tests import read_evidence
 from difffabric.traffic import Nccl
 from difffabric.traffic.nccl import plan
 

@@ -14,8 +14,7 @@ from difffabric.errors import InputWarning
 from difffabric.fabric import star
 from difffabric.fabric.topology import Kind
 from difffabric.formats.detect import Format, detect
-from difffabric.formats.ns3.fct import fct_text, read_fct
-from difffabric.formats.ns3.flows import flows_text, read_flows
+from difffabric.formats.ns3.flows import fct_text, flows_text, read_fct, read_flows
 from difffabric.formats.ns3.topology import read_topology, topology_text
 
 pytestmark = pytest.mark.filterwarnings("ignore::difffabric.errors.InputWarning")

@@ -1,10 +1,11 @@
 """A change to some devices: how to save, apply and verify it, and the way back."""
 
+import math
 import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from difffabric.errors import InputError
+from difffabric.errors import InputError, warn
 
 HEADER = "difffabric export, format 1. Not tried on hardware: review before you run it."
 UNCONFIRMED = "common usage, which no source of ours confirms"
@@ -73,3 +74,14 @@ def shell_script(*lines: str) -> str:
 def some(names: Sequence[str], most: int = 6) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def on_grid(name: str, value: float, low: float, high: float) -> int:
+    """The nearest value that the device holds. One that is over a step away is refused."""
+    span = f"a whole number from {low:,.0f} to {high:,.0f}"
+    if not low - 1 <= value <= high + 1:
+        raise InputError(f"{name} = {value:.7g} cannot be exported: it must be {span}")
+    held = int(min(max(round(value), low), high))
+    if not math.isclose(held, value, rel_tol=1e-6, abs_tol=1e-6):
+        warn(f"{name} = {value:.7g} is exported as {held}: it must be {span}")
+    return held

@@ -16,29 +16,134 @@ from difffabric.errors import InputError, at, meant
 from difffabric.fabric.topology import CapacityChange, Fabric
 from difffabric.files import PathLike
 from difffabric.formats.devices import thresholds
-from difffabric.formats.ns3 import units as ns3_units
-from difffabric.formats.ns3.ecn_maps import MAP_KEYS, map_line, read_map, with_speeds
-from difffabric.formats.ns3.keys import (
-    DEFAULTS,
-    HARMLESS,
-    MODELLED,
-    MODELLED_OF_HPCC,
-    NS3_RDMA,
-    READ,
-    STOP,
-)
-from difffabric.formats.ns3.laws import CC_MODES, KNOB_KEYS
-from difffabric.formats.ns3.units import rate_gbps
+from difffabric.formats.ns3.topology import rate_gbps, refuse_loss, with_units
 from difffabric.formats.text.rows import Row, read_rows
 from difffabric.scenario import MAX_TIME_US
 from difffabric.units import natural, number, time_us
 from difffabric.unmodelled import ignoring, is_ignored, not_modelled
+
+CC_MODES = {"dcqcn": 1, "hpcc": 3, "timely": 7, "dctcp": 8}
+
+_EVERY_LAW = {"MIN_RATE": "min_rate_mbps", "HAS_WIN": "window"}
+KNOB_KEYS = {
+    "dcqcn": {
+        "EWMA_GAIN": "g",
+        "ALPHA_RESUME_INTERVAL": "alpha_interval_us",
+        "RATE_DECREASE_INTERVAL": "decrease_interval_us",
+        "RP_TIMER": "increase_timer_us",
+        "FAST_RECOVERY_TIMES": "fast_recovery_steps",
+        "RATE_AI": "ai_mbps",
+        "RATE_HAI": "hai_mbps",
+        "CLAMP_TARGET_RATE": "clamp_target",
+        **_EVERY_LAW,
+    },
+    "dctcp": {"EWMA_GAIN": "g", "DCTCP_RATE_AI": "ai_mbps", **_EVERY_LAW},
+    "timely": {"RATE_AI": "ai_mbps", "RATE_HAI": "hai_mbps", **_EVERY_LAW},
+    "hpcc": {
+        "RATE_AI": "ai_mbps",
+        "U_TARGET": "target_utilization",
+        "MI_THRESH": "max_stage",
+        "FAST_REACT": "fast_react",
+        **_EVERY_LAW,
+    },
+}
+# TIMELY's constants have no key in a config. ns-3 takes them from the environment, times in ns.
+_ATTRIBUTES = {
+    "rtt_gain": "TimelyAlpha",
+    "beta": "TimelyBeta",
+    "t_low_us": "TimelyTLow",
+    "t_high_us": "TimelyTHigh",
+    "min_rtt_us": "TimelyMinRtt",
+}
+
+MAP_KEYS = dict(zip(("KMIN_MAP", "KMAX_MAP", "PMAX_MAP"), THRESHOLDS, strict=True))
+
+# What HPCC's simulator takes for a key that a config leaves out.
+DEFAULTS = {
+    "CC_MODE": "1",
+    "ENABLE_QCN": "1",
+    "ALPHA_RESUME_INTERVAL": "55",
+    "RATE_DECREASE_INTERVAL": "4",
+    "FAST_RECOVERY_TIMES": "5",
+    "MIN_RATE": "100Mb/s",
+    "CLAMP_TARGET_RATE": "0",
+    "HAS_WIN": "1",
+    "GLOBAL_T": "1",
+    "VAR_WIN": "0",
+    "ACK_HIGH_PRIO": "0",
+    "PACKET_PAYLOAD_SIZE": "1000",
+    "BUFFER_SIZE": "16",
+    "ERROR_RATE_PER_LINK": "0",
+    "LINK_DOWN": "0",
+    "MULTI_RATE": "1",
+    "L2_ACK_INTERVAL": "1",
+    "DCTCP_RATE_AI": "1000Mb/s",
+    "U_TARGET": "0.95",
+    "MI_THRESH": "5",
+    "FAST_REACT": "1",
+}
+# The only value of each key that is modelled, and what any other asks for.
+MODELLED = {
+    "RATE_BOUND": (1, "senders that ignore their rate"),
+    "ENABLE_PFC": (1, "the way in which that simulator drops"),
+    "ENABLE_IRN": (0, "IRN's loss recovery"),
+    "LB_MODE": (0, "load balancing other than ECMP"),
+    "NIC_TOTAL_PAUSE_TIME": (0, "a NIC that pauses itself"),
+}
+MODELLED_OF_HPCC = {
+    "MULTI_RATE": (0, "a rate for each hop"),
+    "SAMPLE_FEEDBACK": (0, "feedback only from hops that queue"),
+}
+STOP = "SIMULATOR_STOP_TIME"
+READ = {*KNOB_KEYS["dcqcn"], *MAP_KEYS, *DEFAULTS, *MODELLED, *MODELLED_OF_HPCC}
+READ |= {STOP, "TOPOLOGY_FILE", "FLOW_FILE"}
+# Keys of ns3-rdma, from which HPCC's simulator grew, that HPCC's dropped.
+NS3_RDMA = {"KMIN", "KMAX", "PMAX", "CNP_INTERVAL", "BYTE_COUNTER", "APP_START_TIME"}
+# Those of what a run records, of a mode that is refused by its own key, or that ns-3 does not use.
+HARMLESS = re.compile(
+    r"(.*_)?(MON|MONITOR|MONITORING|OUTPUT|TRACE|TRACING|LOG|PRINT|DEBUG|VERBOSE|ANIM)(_.*)?"
+    r"|.*_INPUT_FILE|(L2|PINT|CONWEAVE|FLOWGEN|DCTCP)_.*|USE_DYNAMIC_PFC_THRESHOLD"
+    r"|INT_MULTI|PAUSE_TIME|DATA_RATE|LINK_DELAY|RANDOM_SEED|LOAD"
+)
 
 T = TypeVar("T")
 
 
 _ALGORITHMS = {mode: law.upper() for law, mode in CC_MODES.items()} | {10: "HPCC-PINT"}
 _LINK_DOWN_FROM_S = 2  # ns-3 counts a link's failure from this time
+
+
+def attribute_defaults(setting: Setting) -> str:
+    """`NS_ATTRIBUTE_DEFAULT` for the knobs that no config holds, if they are not ns-3's own."""
+    values = setting.to_dict()
+    return ";".join(
+        f"ns3::RdmaHw::{attribute}={round(1000 * value) if name.endswith('_us') else value}"
+        for name, attribute in _ATTRIBUTES.items()
+        if setting.law == "timely" and (value := values[name]) != EVERY_KNOB[name].default
+    )
+
+
+def read_map(text: str) -> dict[float, float]:
+    """The count rules, as it does in ns-3."""
+    count, *pairs = with_units(text.split()) or [""]
+    if not 0 < 2 * natural(count) <= len(pairs):
+        raise InputError(f"it counts {count} speeds, but has {len(pairs) // 2} `rate value` pairs")
+    return {rate_gbps(pairs[2 * i]): number(pairs[2 * i + 1]) for i in range(natural(count))}
+
+
+def with_speeds(key: str, given: dict[float, float], speeds: list[float]) -> dict[float, float]:
+    """The map with any other of these speeds, scaled from the nearest that it has."""
+
+    def guess(gbps: float) -> float:
+        near = min(given, key=lambda each: abs(each - gbps))
+        return given[near] if key == "PMAX_MAP" else round(given[near] * gbps / near)
+
+    return {gbps: guess(gbps) for gbps in speeds} | given
+
+
+def map_line(key: str, by_gbps: dict[float, float]) -> str:
+    pairs = (f"{gbps * 1e9:.0f} {value:.12g}" for gbps, value in sorted(by_gbps.items()))
+    return f"{key} {len(by_gbps)} {' '.join(pairs)}"
 
 
 def is_config(text: str) -> bool:
@@ -105,7 +210,7 @@ class Config:
     def _refuse_the_unmodelled(self, law: str) -> None:
         demands = MODELLED | (MODELLED_OF_HPCC if law == "hpcc" else {})
         loss = "ERROR_RATE_PER_LINK"
-        self.value(loss, lambda text: ns3_units.refuse_loss(loss, number(text)))
+        self.value(loss, lambda text: refuse_loss(loss, number(text)))
         for key in [key for key in demands if key in self.rows]:
             (modelled, asked), line = demands[key], self.rows[key].line
             given = self.value(key, lambda text: number(text.partition(" ")[0]))

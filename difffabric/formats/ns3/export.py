@@ -11,10 +11,15 @@ from difffabric.errors import InputError, warn
 from difffabric.fabric.classes import TrafficClass
 from difffabric.fabric.pfc import Pfc
 from difffabric.formats.devices import thresholds
-from difffabric.formats.devices.grids import on_grid
-from difffabric.formats.ns3.ecn_maps import MAP_KEYS, map_line
+from difffabric.formats.devices.plan import on_grid
+from difffabric.formats.ns3.config import (
+    CC_MODES,
+    KNOB_KEYS,
+    MAP_KEYS,
+    attribute_defaults,
+    map_line,
+)
 from difffabric.formats.ns3.flows import flows_text
-from difffabric.formats.ns3.laws import CC_MODES, KNOB_KEYS, attribute_defaults
 from difffabric.formats.ns3.topology import topology_text
 from difffabric.scenario import Scenario
 from difffabric.unmodelled import not_modelled

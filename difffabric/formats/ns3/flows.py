@@ -1,17 +1,19 @@
-"""Flow files of HPCC, and ConWeave's, which have no destination port."""
+"""Flow files of HPCC and of ConWeave, and the file of their completions that scripts read."""
 
 import re
 from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Int
+from numpy.typing import ArrayLike
 
 from difffabric.errors import InputError, at
-from difffabric.fabric.routing import DESTINATION_PORT
+from difffabric.fabric.routing import DESTINATION_PORT, FIRST_SOURCE_PORT, address
 from difffabric.fabric.topology import Fabric
 from difffabric.files import PathLike
-from difffabric.formats.text.rows import Row, counted, data_rows
+from difffabric.formats.text.rows import Row, counted, data_rows, read_rows
 from difffabric.traffic.graph import MAX_MESSAGES, OWN_QUEUE_PAIR, Traffic
 from difffabric.units import natural, number
 
@@ -20,6 +22,8 @@ _PRIORITY = 3
 _PLAIN = re.compile(r"(\d{1,15} ){5}\d{1,15}(\.\d+)?")
 _LEAST_PACKET_BYTES = 64
 _MAX_FLOW_BYTES = 2**32 - 1  # ns-3 reads a size into 32 bits
+
+_FCT_COLUMNS = ("src", "dst", "sport", "dport", "bytes", "start_ns", "fct_ns", "standalone_ns")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -77,7 +81,7 @@ def _flow(path: PathLike, row: Row, first: Row) -> tuple[float, ...]:
         return *map(natural, fields[:5]), start_s
 
 
-def dports(traffic: Traffic) -> Int[np.ndarray, " message"]:
+def _dports(traffic: Traffic) -> Int[np.ndarray, " message"]:
     given = traffic.dport if isinstance(traffic, Flows) else None
     return np.full(len(traffic), DESTINATION_PORT) if given is None else given
 
@@ -99,9 +103,49 @@ def flows_text(traffic: Traffic, fabric: Fabric) -> str:
     given = [each.priority for each in fabric.classes]
     free = (each for each in (_PRIORITY, 4, 5, 6, 7, 2, 1, 0) if each not in given)
     priority = np.array([next(free) if p is None else p for p in given])[traffic.class_on(fabric)]
-    size, dport = np.ceil(traffic.bytes), dports(traffic)
+    size, dport = np.ceil(traffic.bytes), _dports(traffic)
     rows = [
         f"{traffic.src[i]} {traffic.dst[i]} {priority[i]} {dport[i]} {size[i]:.0f} {start_s[i]:.9f}"
         for i in flow_order(traffic)
     ]
     return "\n".join([str(len(rows)), *rows, ""])
+
+
+def read_fct(path: PathLike) -> pd.DataFrame:
+    """A row for each finished flow, with node ids in place of addresses."""
+    rows = []
+    for line, fields in read_rows(path):
+        with at(path, line):
+            try:
+                src, dst = ((int(each, 16) >> 8) & 0xFFFF for each in fields[:2])
+                rows.append(
+                    dict(zip(_FCT_COLUMNS, (src, dst, *map(natural, fields[2:])), strict=True))
+                )
+            except ValueError:
+                raise InputError(f"a row is `sip dip {' '.join(_FCT_COLUMNS[2:])}`") from None
+    return pd.DataFrame(rows, columns=list(_FCT_COLUMNS), dtype="int64")
+
+
+def fct_text(
+    traffic: Traffic, start_us: ArrayLike, finish_us: ArrayLike, ideal_us: ArrayLike
+) -> str:
+    """The finished messages that crossed a link, in order of finish, on the flow file's clock."""
+    start, finish, ideal = np.array([start_us, finish_us, ideal_us], float)
+    done = np.isfinite(finish) & traffic.crosses
+    flows = pd.DataFrame({"src": traffic.src, "dst": traffic.dst, "dport": _dports(traffic)})
+    flows = flows.assign(bytes=traffic.bytes, start=start, finish=finish, ideal=ideal)
+    flows = flows[done].sort_values("start", kind="stable")
+    sport = (FIRST_SOURCE_PORT + flows.groupby(["src", "dst"]).cumcount()) % 2**16
+    flows = flows.assign(sport=sport).sort_values("finish", kind="stable")
+    origin_ns = origin_s_of(traffic) * 1e9
+    columns = (
+        address(flows["src"].to_numpy()),
+        address(flows["dst"].to_numpy()),
+        flows["sport"],
+        flows["dport"],
+        flows["bytes"],
+        origin_ns + 1000 * flows["start"],
+        1000 * (flows["finish"] - flows["start"]),
+        1000 * flows["ideal"],
+    )
+    return "".join(map("{:08x} {:08x} {} {} {:.0f} {:.0f} {:.0f} {:.0f}\n".format, *columns))

@@ -7,17 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from difffabric.control.laws import nic_under
 from difffabric.control.setting import Setting
 from difffabric.engine.results import SCALARS, cost_us
 from difffabric.errors import InputError
+from difffabric.fabric.routing import FIRST_SOURCE_PORT
 from difffabric.fabric.topology import Kind
 from difffabric.files import PathLike
+from difffabric.formats.ns3.config import attribute_defaults
 from difffabric.formats.ns3.export import ns3_files
-from difffabric.formats.ns3.flows import flow_order
-from difffabric.formats.ns3.laws import attribute_defaults
-from difffabric.formats.ns3.outputs import read_finishes, read_paused_us, read_queues
+from difffabric.formats.ns3.flows import flow_order, read_fct
 from difffabric.scenario import Scenario
 from difffabric.writing import write_text
 
@@ -26,6 +27,8 @@ OUTPUTS = ("fct.txt", "pfc.txt", "qlen.txt", "mix.tr", "ns3.log")
 _DUMP_US = 100_000  # how often ns-3 writes the counts of its queues' lengths
 _TELEMETRY_GBPS = (25, 50, 100, 200, 400)
 _WATCHED = 3  # queues are sampled for this many times the expected completion
+
+_SAMPLE_US = 0.1  # how often ns-3 samples its queues
 
 
 @dataclass(frozen=True)
@@ -116,16 +119,16 @@ def run_ns3(
 
     in_time = _execute(program, folder, seed, attribute_defaults(setting), limit_s)
     finish_us = (
-        read_finishes(scenario, folder / "fct.txt", start_us) if in_time else start_us + np.inf
+        _read_finishes(scenario, folder / "fct.txt", start_us) if in_time else start_us + np.inf
     )
     if missing := int(np.isinf(finish_us).sum()):
         status = f"{missing:,} flows had not finished after {(stop_us - origin_us) / 1e3:,.0f} ms"
         status = status if in_time else f"ns-3 was stopped at its time limit of {limit_s:g} s"
         return PacketRun(status, finish_us, np.inf, np.nan, np.nan, np.nan, np.inf)
 
-    completion_us, paused_us = float(finish_us.max()), read_paused_us(folder / "pfc.txt")
+    completion_us, paused_us = float(finish_us.max()), _read_paused_us(folder / "pfc.txt")
     byte_us, peak_kb = (
-        read_queues(folder / "qlen.txt") if completion_us <= watched_us else [np.nan] * 2
+        _read_queues(folder / "qlen.txt") if completion_us <= watched_us else [np.nan] * 2
     )
     sizes, nic = traffic.bytes[flow_order(traffic)], nic_under(scenario.nic, setting.law)
     wait_us = byte_us / (sizes + np.ceil(sizes / nic.payload_bytes) * nic.header_bytes).sum()
@@ -163,3 +166,40 @@ def _execute(program: Path, folder: Path, seed: int, attributes: str, limit_s: f
             f"HPCC's build/scratch/third. Its last words: {' / '.join(last)[-400:] or 'none'}"
         )
     return True
+
+
+def _read_finishes(scenario: Scenario, path: Path, start_us: np.ndarray) -> np.ndarray:
+    """ns-3 numbers each pair's flows as they start, in their source ports."""
+    traffic, order = scenario.traffic, flow_order(scenario.traffic)
+    flows = pd.DataFrame({"src": traffic.src[order], "dst": traffic.dst[order]})
+    flows["sport"] = (FIRST_SOURCE_PORT + flows.groupby(["src", "dst"]).cumcount()) % 2**16
+    keys = list(flows)
+    took_ns = flows.merge(read_fct(path).drop_duplicates(keys), on=keys, how="left")["fct_ns"]
+    finish_us = start_us.copy()
+    finish_us[order] += took_ns.fillna(np.inf).to_numpy(float) / 1000
+    return finish_us
+
+
+def _read_paused_us(path: Path) -> float:
+    """A row is `time_ns node kind port paused`; a pause may be repeated before its end."""
+    since: dict[tuple[int, int], int] = {}
+    total_ns = 0
+    with path.open() as rows:
+        for time_ns, node, _, port, paused in (map(int, row.split()) for row in rows):
+            if paused:
+                since.setdefault((node, port), time_ns)
+            else:
+                total_ns += time_ns - since.pop((node, port), time_ns)
+    return total_ns / 1000
+
+
+def _read_queues(path: Path) -> tuple[float, float]:
+    """The integral of all switch queues, and their peak. A row is `node port`, then how many
+    samples found 0, 1, 2... whole KB; the last dump holds all samples.
+    """
+    text = path.read_text() if path.exists() else ""
+    rows = [np.array(row.split()[2:], float) for row in text.split("time:")[-1].splitlines()[1:]]
+    if not rows:
+        return np.nan, np.nan
+    kb = sum((counts[1:] * (np.arange(1, len(counts)) + 0.5)).sum() for counts in rows)
+    return float(1000 * kb * _SAMPLE_US), float(max(map(len, rows)) - 1)

@@ -1,17 +1,18 @@
 """Topology files of HPCC, ASTRA-sim, ConWeave and ns3-datacenter, and SimAI's with NVSwitches."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
 import numpy as np
 
+from difffabric import units
 from difffabric.errors import InputError, at
 from difffabric.fabric.topology import MAX_LINKS, MAX_NODES, Fabric, Kind
 from difffabric.files import PathLike
-from difffabric.formats.ns3 import units as ns3_units
 from difffabric.formats.text.rows import Row, counted, data_rows
 from difffabric.units import natural, number
+from difffabric.unmodelled import not_modelled
 
 
 def read_topology(path: PathLike) -> Fabric:
@@ -28,7 +29,7 @@ def read_topology(path: PathLike) -> Fabric:
     table = np.fromiter((_link(path, row, nodes) for row in rows), (float, 6))
     line, error_rate = table[np.argmax(table[:, 5] != 0), 4:] if links else (0, 0)
     with at(path, int(line)):
-        ns3_units.refuse_loss("error_rate", error_rate)
+        refuse_loss("error_rate", error_rate)
     with at(path):
         return Fabric(kind, table[:, :2].astype(int), table[:, 2], table[:, 3])
 
@@ -94,13 +95,13 @@ def _node(text: str, nodes: int) -> int:
 
 def _link(path: PathLike, row: Row, nodes: int) -> tuple[float, ...]:
     """Its ends, rate and delay, and its line and error rate."""
-    fields = ns3_units.with_units(row.fields)
+    fields = with_units(row.fields)
     with at(path, row.line):
         if len(fields) not in (4, 5):
             raise InputError("a link is `a b rate delay error_rate`, as in `0 9 100Gbps 1us 0`")
         error_rate = number(fields[4]) if len(fields) == 5 else 0
         ends = _node(fields[0], nodes), _node(fields[1], nodes)
-        gbps, delay_us = ns3_units.rate_gbps(fields[2]), ns3_units.delay_us(fields[3])
+        gbps, delay_us = rate_gbps(fields[2]), _delay_us(fields[3])
         return *ends, gbps, delay_us, row.line, error_rate
 
 
@@ -117,3 +118,35 @@ def topology_text(fabric: Fabric) -> str:
         for (a, b), gbps, delay_us in zip(fabric.ends, fabric.gbps, fabric.delay_us, strict=True)
     )
     return "\n".join([header, " ".join(map(str, [*nvswitches, *switches])), *links, ""])
+
+
+def with_units(fields: Sequence[str]) -> list[str]:
+    """The fields, with a unit that stands apart (`100 Gb/s`) joined to its number."""
+    joined: list[str] = []
+    for field in fields:
+        if joined and field[0].isalpha() and joined[-1][-1].isdigit():
+            joined[-1] += field
+        else:
+            joined.append(field)
+    return joined
+
+
+def rate_gbps(text: str) -> float:
+    """ns-3 reads a bare number as bits a second; a small one is surely meant otherwise."""
+    gbps = units.gbps(text, "bps")
+    return gbps if gbps >= 1e-3 else units.gbps(text)
+
+
+def _delay_us(text: str) -> float:
+    """ns-3 reads a bare number as seconds; a large one is surely meant otherwise."""
+    time_us = units.time_us(text, "s")
+    return time_us if time_us < 1e5 else units.time_us(text)
+
+
+def refuse_loss(name: str, error_rate: float) -> None:
+    if error_rate:
+        not_modelled(
+            name,
+            f"an error rate of {error_rate:g}: loss on the wires is not modelled",
+            "set it to 0",
+        )

@@ -10,13 +10,12 @@ from difffabric.control.laws import EVERY_KNOB, LAW_PRESETS
 from difffabric.errors import InputError
 from difffabric.files import PathLike
 from difffabric.formats import settings
+from difffabric.formats.detect import read_traffic_file
 from difffabric.formats.scenario.fabric import read_fabric
-from difffabric.formats.scenario.nccl import read_nccl
 from difffabric.formats.scenario.nic import read_nic
 from difffabric.formats.scenario.tables import Section, Table
-from difffabric.formats.scenario.traffic import read_traffic
+from difffabric.formats.scenario.traffic import read_nccl, read_traffic
 from difffabric.formats.scenario.values import Time, Whole, spelling
-from difffabric.formats.workloads.traffic_file import read_traffic_file
 from difffabric.scenario import Scenario
 from difffabric.traffic.nccl import Nccl
 from difffabric.unmodelled import ignoring, names_of

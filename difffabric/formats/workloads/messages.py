@@ -24,8 +24,8 @@ from difffabric.formats.text.csv_table import (
 )
 from difffabric.formats.text.rows import data_rows
 from difffabric.scenario import MAX_TIME_US
-from difffabric.traffic.arrivals import Sizes
 from difffabric.traffic.graph import MAX_MESSAGES, OWN_QUEUE_PAIR, Traffic
+from difffabric.traffic.patterns import Sizes
 from difffabric.units import number, size_bytes, time_us
 
 _REQUIRED = ("src", "dst", "bytes")

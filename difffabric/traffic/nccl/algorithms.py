@@ -1,6 +1,7 @@
-"""Rings, chains and trees: which servers each channel joins, and what its steps cost.
+"""How NCCL runs a collective: which servers each channel joins, and what its steps cost.
 
-A channel enters and leaves every server by the same NIC, and channels take the NICs in turn.
+In a ring, a chain or a tree, a channel enters and leaves every server by the same NIC, and
+channels take the NICs in turn. `direct.py` has the collectives that are made of sends.
 """
 
 import math
@@ -8,18 +9,101 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from difffabric.traffic.collectives import tree_parents
+from difffabric.errors import InputError, unknown
+from difffabric.fabric.topology import Fabric
+from difffabric.traffic.collectives import pair_shares, rank_groups, tree_parents
 from difffabric.traffic.compose import check_count
-from difffabric.traffic.graph import Collective
-from difffabric.traffic.nccl import constants
+from difffabric.traffic.graph import Collective, Traffic
+from difffabric.traffic.nccl import tuner
 from difffabric.traffic.nccl.communicator import Communicator
-from difffabric.traffic.nccl.constants import PAYLOAD_SHARE, RING, SLOTS, TREE
+from difffabric.traffic.nccl.direct import direct
 from difffabric.traffic.nccl.options import Nccl
 from difffabric.traffic.nccl.plan import Connections, Plan, Work, matching
-from difffabric.traffic.nccl.tuner import Choice, network_hop_us, ring_steps
+from difffabric.traffic.nccl.tuner import (
+    PAYLOAD_SHARE,
+    RING,
+    SLOTS,
+    TREE,
+    Choice,
+    choose,
+    network_hop_us,
+    ring_steps,
+)
+from difffabric.traffic.patterns import Hosts
+
+TUNED = ("all-reduce", "all-gather", "reduce-scatter", "broadcast", "reduce")
+KINDS = (*TUNED, "all-to-all", "send-receive", "gather", "scatter")
 
 _SLOTS_PER_SIMPLE_RING_CHUNK = 4
+
+
+def collective(
+    kind: str,
+    hosts: Hosts,
+    bytes: float,
+    fabric: Fabric,
+    nccl: Nccl | None = None,
+    *,
+    shares: ArrayLike | None = None,
+) -> Traffic:
+    """A collective as NCCL sends it, on one list of hosts in rank order or on several at once.
+
+    `bytes` is one rank's whole buffer, as nccl-tests counts it, and the first rank is the root.
+    In a `"send-receive"` each rank sends to the next. `shares` is as `all_to_all` takes it.
+    """
+    nccl = nccl or Nccl()
+    return plan(kind, hosts, bytes, fabric, nccl, shares=shares).traffic(nccl)
+
+
+def plan(
+    kind: str,
+    hosts: Hosts | Communicator,
+    bytes: float,
+    fabric: Fabric,
+    nccl: Nccl,
+    *,
+    shares: ArrayLike | None = None,
+) -> Plan:
+    """The algorithm, protocol and connections. A `"send"` goes from rank 0 to rank 1."""
+    if kind not in (*KINDS, "send"):
+        raise unknown("collective", kind, KINDS)
+    if not 0 < bytes < math.inf:
+        raise InputError(f"a collective needs a size above 0, not {bytes:g}")
+    if shares is not None and kind != "all-to-all":
+        raise InputError("only an all-to-all takes `shares`")
+    if isinstance(hosts, Communicator):
+        comm = hosts
+    else:
+        comm = Communicator.of(rank_groups(hosts, fabric), fabric)
+    label = Collective(kind, kind, comm.size, bytes)
+    if kind not in TUNED:
+        sender, receiver, share = _sends(kind, comm, shares)
+        return direct(label, comm, sender, receiver, bytes * share, nccl)
+    choice = choose(kind, bytes, comm, nccl)
+    if comm.servers == 1:
+        return _in_one_server(label, comm, choice, nccl)
+    if kind in ("broadcast", "reduce"):
+        return _chain(label, comm, choice, nccl)
+    algorithms = {"ring": _ring, "tree": _tree, "nvlstree": _nvls_tree, "pat": _pat}
+    return algorithms[choice.algorithm](label, comm, choice, nccl)
+
+
+def _sends(
+    kind: str, comm: Communicator, shares: ArrayLike | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rank that sends, the one that receives, and the share of the buffer between them."""
+    ranks = np.arange(comm.size)
+    if kind == "all-to-all":
+        return pair_shares(comm.ranks, shares)
+    if kind == "send-receive":
+        return ranks, np.roll(ranks, -1), np.ones(comm.size)
+    if kind == "send":
+        return ranks[:1], ranks[1:2], np.ones(1)
+    others, root = ranks[1:], np.zeros(comm.size - 1, int)
+    src, dst = (others, root) if kind == "gather" else (root, others)
+    return src, dst, np.full(comm.size - 1, 1 / comm.size)
 
 
 class Edges(NamedTuple):
@@ -30,13 +114,13 @@ class Edges(NamedTuple):
     bytes: np.ndarray | float
 
 
-def in_one_server(label: Collective, comm: Communicator, choice: Choice, nccl: Nccl) -> Plan:
+def _in_one_server(label: Collective, comm: Communicator, choice: Choice, nccl: Nccl) -> Plan:
     """Nothing else meets it on NVLink, so NCCL's own estimate stands."""
     nvlink_us = choice.time_us(label.bytes) - choice.latency_us
     return Plan(label, comm, *choice[:2], 0, None, Work(choice.latency_us), nvlink_us=nvlink_us)
 
 
-def ring(label: Collective, comm: Communicator, choice: Choice, nccl: Nccl) -> Plan:
+def _ring(label: Collective, comm: Communicator, choice: Choice, nccl: Nccl) -> Plan:
     """Each rank sends a chunk a step, and every step waits for a hop over the network.
 
     A buffer too large for one chunk a rank goes round the ring several times.
@@ -67,7 +151,7 @@ def ring(label: Collective, comm: Communicator, choice: Choice, nccl: Nccl) -> P
     )
 
 
-def chain(label: Collective, comm: Communicator, choice: Choice, nccl: Nccl) -> Plan:
+def _chain(label: Collective, comm: Communicator, choice: Choice, nccl: Nccl) -> Plan:
     """A broadcast passes along the ring from the first rank, and a reduction towards it."""
     protocol = choice.protocol
     channels = _channels(label.bytes, protocol, comm, nccl)
@@ -94,7 +178,7 @@ def chain(label: Collective, comm: Communicator, choice: Choice, nccl: Nccl) -> 
     )
 
 
-def tree(label: Collective, comm: Communicator, choice: Choice, nccl: Nccl) -> Plan:
+def _tree(label: Collective, comm: Communicator, choice: Choice, nccl: Nccl) -> Plan:
     """Chunks are reduced up a binary tree of servers, and broadcast down it.
 
     A server's GPUs form a chain. Half of the channels use each tree of the double binary tree.
@@ -128,7 +212,7 @@ def tree(label: Collective, comm: Communicator, choice: Choice, nccl: Nccl) -> P
     )
 
 
-def nvls_tree(label: Collective, comm: Communicator, choice: Choice, nccl: Nccl) -> Plan:
+def _nvls_tree(label: Collective, comm: Communicator, choice: Choice, nccl: Nccl) -> Plan:
     """The NVSwitch reduces within a server, and every NIC has a tree on every channel."""
     depth, heads = math.ceil(math.log2(comm.servers)), comm.nics_per_server
     channels, chunk_bytes = _nvls_tuning(comm, nccl)
@@ -142,7 +226,7 @@ def nvls_tree(label: Collective, comm: Communicator, choice: Choice, nccl: Nccl)
     trees = _double_tree(comm.servers, lane_bytes)
     edges = [trees[lane // heads % 2] for lane in range(lanes)]
     lead = _filling(comm, "simple", 2 * depth, 0, chunk_bytes, lanes)
-    latency_us = 2 * (constants.NVLS_LATENCY_US + depth * constants.NVLS_NETWORK_US)
+    latency_us = 2 * (tuner.NVLS_LATENCY_US + depth * tuner.NVLS_NETWORK_US)
     return Plan(
         label,
         comm,
@@ -155,7 +239,7 @@ def nvls_tree(label: Collective, comm: Communicator, choice: Choice, nccl: Nccl)
     )
 
 
-def pat(label: Collective, comm: Communicator, choice: Choice, nccl: Nccl) -> Plan:
+def _pat(label: Collective, comm: Communicator, choice: Choice, nccl: Nccl) -> Plan:
     """Parallel aggregated trees: each rank's share spreads by a binomial tree of its own."""
     ranks, channels = comm.size, _channels(label.bytes, "simple", comm, nccl)
     distances = 2 ** np.arange(math.ceil(math.log2(ranks)))
@@ -172,7 +256,7 @@ def pat(label: Collective, comm: Communicator, choice: Choice, nccl: Nccl) -> Pl
         "simple",
         channels,
         _connections(comm, [edges] * channels, "simple", nccl.buffer_bytes, shares[0]),
-        lead=Work(max(choice.latency_us, constants.PAT_BASE_US + hops_us), len(distances)),
+        lead=Work(max(choice.latency_us, tuner.PAT_BASE_US + hops_us), len(distances)),
         beside_wire=Work(choice.time_us(label.bytes) - choice.latency_us),
     )
 
@@ -197,12 +281,12 @@ def _nvls_tuning(comm: Communicator, nccl: Nccl) -> tuple[int, float]:
 
 
 def _channels(bytes: float, protocol: str, comm: Communicator, nccl: Nccl) -> int:
-    return max(min(comm.channels(nccl), int(bytes / constants.LEAST_CHANNEL_BYTES[protocol])), 1)
+    return max(min(comm.channels(nccl), int(bytes / tuner.LEAST_CHANNEL_BYTES[protocol])), 1)
 
 
 def _slot_bytes(protocol: str, nccl: Nccl) -> float:
     """The payload of one slot of a connection's buffer."""
-    return constants.buffer_bytes(protocol, nccl) / SLOTS * PAYLOAD_SHARE[protocol]
+    return tuner.buffer_bytes(protocol, nccl) / SLOTS * PAYLOAD_SHARE[protocol]
 
 
 def _nvlink_us(bytes: float, comm: Communicator) -> float:

@@ -11,10 +11,10 @@ from jaxtyping import Int
 from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS
 from difffabric.fabric.routing import ecmp_routes
 from difffabric.fabric.topology import Fabric
-from difffabric.traffic.nccl.constants import NIC_SHARE
 from difffabric.traffic.nccl.options import Nccl
 from difffabric.traffic.servers import Servers
 
+_NIC_SHARE = 0.96  # NCCL plans with 48 GB/s for a NIC of 400 Gb/s
 _WIDEST_PATH_GBPS = 480  # NCCL's search splits a faster NIC into several paths
 _FAST_PATH_GBPS = 360  # above this, a few paths get four channels each
 
@@ -66,7 +66,7 @@ class Communicator:
     @property
     def path_gbytes_s(self) -> float:
         """The bandwidth that NCCL expects of each path."""
-        total = NIC_SHARE * self.nic_bytes_per_us * self.nics_per_server
+        total = _NIC_SHARE * self.nic_bytes_per_us * self.nics_per_server
         return total / self.paths / 1000
 
     def channels(self, nccl: Nccl) -> int:

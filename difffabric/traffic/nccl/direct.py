@@ -14,12 +14,15 @@ from scipy.sparse import csr_array
 
 from difffabric.traffic.compose import check_count
 from difffabric.traffic.graph import Collective
-from difffabric.traffic.nccl import constants
 from difffabric.traffic.nccl.communicator import Communicator
-from difffabric.traffic.nccl.constants import PEERS_PER_BATCH, RING, SLOTS
 from difffabric.traffic.nccl.options import Nccl
 from difffabric.traffic.nccl.plan import Connections, Plan, Work, matching
+from difffabric.traffic.nccl.tuner import RING, SLOTS, posting_us
 from difffabric.traffic.servers import Servers
+
+PEERS_PER_BATCH = 8  # sends that one channel serves side by side
+PEER_SLOTS = 16  # chunks in flight for all of a channel's sends together
+PEER_CHANNEL_GBPS = 112  # a peer gets a channel for each 14 GB/s of its NIC
 
 Ranks = Int[np.ndarray, " send"]
 
@@ -55,7 +58,7 @@ def direct(
     slowest = (remote["bytes"] * SLOTS / remote["depth"]).groupby([remote["lane"], remote["wave"]])
     waves, peers = remote["wave"].max() + 1, remote.groupby(["group", "src"]).size().max()
     chunks = per_peer * max(remote.groupby(end)["chunks"].sum().max() for end in ("out", "into"))
-    posting_us = peers * constants.posting_us("simple", nccl)
+    posts_us = peers * posting_us("simple", nccl)
     return Plan(
         label,
         comm,
@@ -63,7 +66,7 @@ def direct(
         "simple",
         per_peer,
         _connections(remote, per_peer, nccl),
-        lead=Work(base_us + waves * network_hop_us + posting_us, waves, chunks=chunks),
+        lead=Work(base_us + waves * network_hop_us + posts_us, waves, chunks=chunks),
         beside_wire=Work(peer_channel_bytes=slowest.max().groupby(level="lane").sum().max()),
         nvlink_us=nvlink_us,
     )
@@ -109,7 +112,7 @@ def _channels(comm: Communicator, nccl: Nccl) -> tuple[int, int]:
     channels = _power_of_two(max(channels, nccl.min_send_channels))
     if nccl.channels_per_peer:
         return channels, min(_power_of_two(nccl.channels_per_peer), channels)
-    per_peer = _power_of_two(comm.fabric.host_gbps / constants.PEER_CHANNEL_GBPS)
+    per_peer = _power_of_two(comm.fabric.host_gbps / PEER_CHANNEL_GBPS)
     while per_peer > 1 and per_peer * math.ceil(comm.size / PEERS_PER_BATCH) > channels:
         per_peer //= 2
     return channels, per_peer
@@ -133,9 +136,7 @@ def _scheduled(sends: pd.DataFrame, comm: Communicator, lanes: int) -> pd.DataFr
         sends.groupby(["group", end, "lane", "wave"])["bytes"].transform("size")
         for end in ("src", "dst")
     ]
-    return sends.assign(
-        depth=(constants.PEER_SLOTS // np.maximum(sending, receiving)).clip(1, SLOTS)
-    )
+    return sends.assign(depth=(PEER_SLOTS // np.maximum(sending, receiving)).clip(1, SLOTS))
 
 
 def _connections(sends: pd.DataFrame, per_peer: int, nccl: Nccl) -> Connections:

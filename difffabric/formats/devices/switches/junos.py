@@ -13,8 +13,7 @@ from difffabric.errors import InputError, warn
 from difffabric.fabric.pfc import Pfc
 from difffabric.fabric.topology import Fabric
 from difffabric.files import PathLike
-from difffabric.formats.devices.grids import on_grid
-from difffabric.formats.devices.plan import UNCONFIRMED, comment, script
+from difffabric.formats.devices.plan import UNCONFIRMED, comment, on_grid, script
 from difffabric.formats.devices.switches.junos_text import TOP, active_lines, applied_groups
 from difffabric.formats.devices.switches.switch import (
     GIVE_THRESHOLDS,

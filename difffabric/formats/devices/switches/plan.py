@@ -17,8 +17,7 @@ from difffabric.fabric.classes import TrafficClass
 from difffabric.fabric.topology import Fabric, Kind
 from difffabric.formats.devices import thresholds
 from difffabric.formats.devices.plan import Plan, Target, comment, script, some
-from difffabric.formats.devices.switches.placing import Placed, placed
-from difffabric.formats.devices.switches.reading import NEVER, held_ecn
+from difffabric.formats.devices.switches.placing import NEVER, Placed, held_ecn, placed
 from difffabric.formats.devices.switches.switch import (
     KEEP,
     ROCE_CLASS,

@@ -15,8 +15,7 @@ from difffabric.fabric.names import port_key
 from difffabric.fabric.pfc import Pfc
 from difffabric.fabric.topology import Fabric
 from difffabric.files import PathLike, read_text
-from difffabric.formats.devices.grids import on_grid
-from difffabric.formats.devices.plan import some
+from difffabric.formats.devices.plan import on_grid, some
 from difffabric.formats.devices.thresholds import Ecn, Profile
 
 Key = tuple[str, ...]

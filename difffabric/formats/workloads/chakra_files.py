@@ -1,10 +1,12 @@
-"""A Chakra file: length-prefixed protobuf messages, a `GlobalMetadata` and then each `Node`.
+"""A Chakra trace's files, one for each rank: finding them, and reading their nodes.
 
-Only the fields that traffic needs are declared, by their numbers in MLCommons' `et_def.proto`.
+A file holds length-prefixed protobuf messages, a `GlobalMetadata` and then each `Node`. Only the
+fields that traffic needs are declared, by their numbers in MLCommons' `et_def.proto`.
 """
 
 import gzip
 import io
+import re
 import zlib
 from enum import IntEnum
 from functools import cache
@@ -14,8 +16,10 @@ from typing import Any, NamedTuple
 from google.protobuf import descriptor_pb2, message_factory, proto
 from google.protobuf.message import DecodeError
 
-from difffabric import files
 from difffabric.errors import InputError, at
+from difffabric.files import MAX_FILE_BYTES, read_bytes
+
+_NAME = re.compile(r"(?i)(.*?)(?:[._-](\d+))?\.et(?:\.gz)?")
 
 MAX_NODES = 5_000_000  # of all ranks together
 
@@ -55,6 +59,41 @@ _SCHEMA = {
         (10, "repeated Attribute", "attr"),
     ],
 }
+
+
+def is_trace(path: Path) -> bool:
+    return bool(_NAME.fullmatch(path.name) or (path.is_dir() and _traces_in(path)))
+
+
+def rank_files(path: Path) -> tuple[str, list[Path]]:
+    """The trace's name, and its files by rank."""
+    with at(path):
+        if path.is_dir():
+            traces = _traces_in(path)
+            if len(traces) > 1:
+                raise InputError(f"holds several traces ({', '.join(traces):.200}); name a file")
+            name = next(iter(traces), "")
+        else:
+            match, traces = _NAME.fullmatch(path.name), _traces_in(path.parent)
+            name = match[1] if match else path.name
+            if match and not match[2]:
+                return name, [path]
+        if name not in traces:
+            raise InputError("no such trace; its files are named NAME.RANK.et, and not packed")
+        files = traces[name]
+        if missing := next((rank for rank in range(len(files)) if rank not in files), None):
+            raise InputError(f"{name} has a file for rank {max(files)}, but none for {missing}")
+        if 0 not in files:
+            raise InputError(f"{name} has no file for rank 0")
+    return name, [files[rank] for rank in sorted(files)]
+
+
+def _traces_in(folder: Path) -> dict[str, dict[int, Path]]:
+    traces: dict[str, dict[int, Path]] = {}
+    for file in sorted(folder.glob("*")):
+        if (match := _NAME.fullmatch(file.name)) and not file.name.startswith("."):
+            traces.setdefault(match[1], {}).setdefault(int(match[2] or 0), file)
+    return traces
 
 
 class NodeType(IntEnum):
@@ -99,7 +138,7 @@ def read_nodes(path: Path, ranks: int = 1) -> list[Node]:
     """The nodes in the file of one of so many `ranks`, which may be gzipped."""
     types, nodes = message_types(), []
     with at(path):
-        stream = io.BytesIO(data := _unpacked(files.read_bytes(path)))
+        stream = io.BytesIO(data := _unpacked(read_bytes(path)))
         if _has_more_messages(data, 1 + MAX_NODES // ranks):
             raise InputError(f"the trace is over the limit of {MAX_NODES:,} nodes: record less")
         try:
@@ -141,11 +180,11 @@ def _unpacked(data: bytes) -> bytes:
     if not data.startswith(b"\x1f\x8b"):
         return data
     try:
-        data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(files.MAX_FILE_BYTES + 1)
+        data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_FILE_BYTES + 1)
     except (OSError, EOFError, zlib.error):
         raise InputError("the gzipped file is damaged or cut short") from None
-    if len(data) > files.MAX_FILE_BYTES:
-        raise InputError(f"it unpacks to over the limit of {files.MAX_FILE_BYTES / 2**20:,.0f} MiB")
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(f"it unpacks to over the limit of {MAX_FILE_BYTES / 2**20:,.0f} MiB")
     return data
 
 

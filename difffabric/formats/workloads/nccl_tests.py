@@ -1,4 +1,4 @@
-"""The tests of a log on a scenario's fabric."""
+"""The tests of a log on a scenario's fabric: as traffic, or as runs for `calibrate` to fit."""
 
 import re
 from collections import Counter
@@ -7,11 +7,13 @@ from functools import cache, partial
 
 import numpy as np
 
+from difffabric.calibration.forecast import Run
 from difffabric.errors import InputError, at
 from difffabric.fabric.topology import Fabric
 from difffabric.files import PathLike
-from difffabric.formats.workloads.nccl.measurements import Measurement, read_measurements
-from difffabric.formats.workloads.nccl.variables import Options, options_of, refuse_unmodelled
+from difffabric.formats.workloads.nccl_logs import Measurement, read_measurements
+from difffabric.formats.workloads.nccl_variables import Options, options_of, refuse_unmodelled
+from difffabric.scenario import Scenario
 from difffabric.traffic.collectives import COLLECTIVES
 from difffabric.traffic.compose import sequence
 from difffabric.traffic.graph import Traffic
@@ -49,7 +51,7 @@ def hosts_of(ranks: Ranks, fabric: Fabric) -> np.ndarray:
     return np.array([hosts[groups == group] for group in np.unique(groups)])
 
 
-def placed(
+def _placed(
     kind: str, ranks: Ranks, variables: tuple[tuple[str, str], ...], fabric: Fabric
 ) -> tuple[np.ndarray, Options]:
     """A test's hosts, and the options that its variables set."""
@@ -59,7 +61,7 @@ def placed(
     return hosts, options | ({"falls_back_to_ring": True} if "algorithms" in options else {})
 
 
-def with_gpu_of(measurements: Sequence[Measurement], nccl: Nccl) -> Nccl:
+def _with_gpu_of(measurements: Sequence[Measurement], nccl: Nccl) -> Nccl:
     """With the generation of GPU that the log names, unless one is set, and Grace beside it."""
     gpu = measurements[0].gpu
     named = next((name for name, model in _GENERATIONS.items() if re.search(model, gpu)), None)
@@ -73,8 +75,8 @@ def read_nccl_traffic(path: PathLike, fabric: Fabric, nccl: Nccl | None = None) 
     The variables that the log shows count, but for those that `nccl` sets.
     """
     measurements = read_measurements(path)
-    given = with_gpu_of(measurements, nccl or Nccl())
-    own, place = dict(given.variables), cache(partial(placed, fabric=fabric))
+    given = _with_gpu_of(measurements, nccl or Nccl())
+    own, place = dict(given.variables), cache(partial(_placed, fabric=fabric))
 
     def played(each: Measurement) -> Traffic:
         is_plain = nccl is None and each.kind in COLLECTIVES
@@ -86,3 +88,17 @@ def read_nccl_traffic(path: PathLike, fabric: Fabric, nccl: Nccl | None = None) 
 
     with at(path):
         return sequence([played(each) for each in measurements])
+
+
+def read_evidence(paths: Sequence[PathLike], scenario: Scenario) -> tuple[Scenario, list[Run]]:
+    """The scenario with the logs' GPU, and each run under the variables that its log shows."""
+    nccl, runs = scenario.nccl or Nccl(), []
+    place = cache(partial(_placed, fabric=scenario.fabric))
+    for path in paths:
+        found = read_measurements(path)
+        nccl = _with_gpu_of(found, nccl)
+        with at(path):
+            for each in found:
+                hosts, options = place(each.kind, each.ranks, tuple(each.variables.items()))
+                runs.append(Run(each.kind, hosts, each.bytes, each.time_us, (*options.items(),)))
+    return scenario.replace(nccl=nccl), runs

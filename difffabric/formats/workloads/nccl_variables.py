@@ -12,9 +12,9 @@ from difffabric import units
 from difffabric.errors import InputError, unknown
 from difffabric.fabric.topology import Fabric
 from difffabric.traffic.graph import Traffic
+from difffabric.traffic.nccl.algorithms import KINDS, TUNED
 from difffabric.traffic.nccl.communicator import Communicator
 from difffabric.traffic.nccl.options import ALGORITHMS, MAX_CHANNELS, PROTOCOLS, Nccl
-from difffabric.traffic.nccl.planner import KINDS, TUNED
 from difffabric.unmodelled import not_modelled
 
 Options = dict[str, Any]  # fields of `Nccl`
