@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-MAX_CACHE_BYTES = 2**30
+MAX_CACHE_BYTES = 2**30  # of our own folder; JAX drops what was used longest ago
 _WORTH_KEEPING_S = 0.3  # of compiling
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # tracing makes millions, and at 700 takes a fifth longer
 # With both, JAX 0.10, the last for Python 3.11, compiles a loop to one kernel as later ones do.
@@ -30,11 +30,13 @@ def use_cache(folder: str | os.PathLike[str] | None = None) -> Path:
     from jax.experimental.compilation_cache import compilation_cache
 
     _set_xla_flags()
-    folder = Path(folder or os.environ.get("JAX_COMPILATION_CACHE_DIR") or _cache_folder())
+    if not (folder := folder or os.environ.get("JAX_COMPILATION_CACHE_DIR")):
+        folder = _cache_folder()
+        jax.config.update("jax_compilation_cache_max_size", MAX_CACHE_BYTES)
     compilation_cache.reset_cache()  # JAX looks for a cache only once
     compilation_cache.set_cache_dir(str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", _WORTH_KEEPING_S)
-    return folder
+    return Path(folder)
 
 
 def prepare() -> None:
@@ -45,6 +47,7 @@ def prepare() -> None:
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         with suppress(OSError, RuntimeError):  # no home, or none to write in: run uncached
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(_cache_folder())
+            os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(MAX_CACHE_BYTES))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", str(_WORTH_KEEPING_S))
     _set_xla_flags()
 
@@ -73,7 +76,6 @@ def _cache_folder() -> Path:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
         raise PermissionError(folder)
-    trim(folder, MAX_CACHE_BYTES)
     return folder
 
 
@@ -83,16 +85,3 @@ def drop_program(name: str) -> None:
         for path in Path(folder).glob(f"{glob.escape(name)}-*-cache"):
             with suppress(OSError):
                 path.unlink()
-
-
-def trim(folder: Path, max_bytes: int) -> None:
-    """Drops the oldest compiled programs that do not fit."""
-    kept_bytes = 0
-    entries = []
-    for path in folder.glob("*-cache"):
-        with suppress(FileNotFoundError):  # another command has just dropped it
-            entries.append((path.stat(), path))
-    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-        kept_bytes += status.st_size
-        if kept_bytes > max_bytes:
-            path.unlink(missing_ok=True)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from statistics import mode
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,19 +17,17 @@ from difffabric.errors import InputError, unknown
 from difffabric.fabric.names import Devices, numbered
 from difffabric.fabric.nics import EVERY_NIC, nics_of
 from difffabric.fabric.topology import Fabric
+from difffabric.shown import Shown
 from difffabric.traffic.graph import Traffic
 from difffabric.traffic.nccl import Nccl
 from difffabric.traffic.workload import Workload
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 MAX_TIME_US = 3.6e9  # an hour
 MIN_STEP_US, MAX_STEP_US = 0.01, 100
 
 
 @dataclass(frozen=True, eq=False, init=False)
-class Scenario:
+class Scenario(Shown):
     """What is simulated. It never changes, so its arrays are built once; see `replace`.
 
     Several traffics or jobs run side by side, each on queue pairs of its own.
@@ -219,16 +217,6 @@ class Scenario:
         """The first class's, if the scenario gives it."""
         own = self.fabric.classes[0].priority
         return self.nic.priority if own is None else own
-
-    def plot(self) -> "Figure":
-        from difffabric.report.plots import plot_scenario
-
-        return plot_scenario(self)
-
-    def _repr_html_(self) -> str:
-        from difffabric.report.notebook import scenario_html
-
-        return scenario_html(self)
 
     def __repr__(self) -> str:
         return f"Scenario({self.name!r}, {self.fabric}, {self.traffic}, nic={self.nic.name!r})"

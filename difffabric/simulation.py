@@ -22,7 +22,7 @@ from difffabric.engine.build import LACKS, build, mended, per_port
 from difffabric.engine.dispatch import Graph
 from difffabric.engine.results import Result, summarize
 from difffabric.engine.types import Gradient, Model, Outcome, Run, Skipping, Totals
-from difffabric.errors import InputError, unknown
+from difffabric.errors import InputError
 from difffabric.scenario import Scenario, check_scenario
 
 Given = Setting | str | Mapping[str, Any]  # a preset's name, or changes to the current setting
@@ -64,11 +64,9 @@ def simulate(
     With `pad` or `progress`, a small scenario is padded to one of a few sizes, so that similar
     ones share a compiled program.
     """
-    if gradient not in ("stable", "exact"):
-        raise unknown("gradient", gradient, ("stable", "exact"))
     check_scenario(scenario)
     setting = setting_of(scenario, setting, law_of(mode).knobs)
-    law, exact = law_of(mode, setting), gradient == "exact"
+    law = law_of(mode, setting)
     scenario = under_law(scenario, setting)
     setting.check_classes(scenario.fabric.class_names)
     check_controller(controller, scenario.step_us)
@@ -79,8 +77,8 @@ def simulate(
     def once() -> Result:
         bare, rows = model._replace(origin=None), series.blank(model) if record else None
         if progress is None:
-            return loop.run(bare, knobs, seed, law, exact, rows, differentiable, controller)
-        kind = loop.gradient_of(law, exact, differentiable)
+            return loop.run(bare, knobs, seed, law, gradient, rows, differentiable, controller)
+        kind = loop.gradient_of(law, gradient, differentiable)
         graph, run = loop.compiled_begin(bare, knobs, seed, law, kind, rows, controller)
         return _watched(bare, graph, run, progress)
 

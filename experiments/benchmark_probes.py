@@ -173,7 +173,7 @@ def gradient_memory(megabytes):
 def end_to_end(make):
     """Loading and routing; then one run, apart from its compilation."""
     load_s, (scenario, model) = timed(lambda: (made := make(), difffabric.build(made)))
-    lower = partial(difffabric.run.lower, model, scenario.setting)
+    lower = partial(jax.jit(difffabric.run).lower, model, scenario.setting)
     compile_s, program = timed(lambda: lower().compile(compiling.options()))
     run_s, result = timed(lambda: program(model, scenario.setting))
     if not result.finished:

@@ -9,10 +9,11 @@ import time
 import difffabric
 from difffabric.traffic import Nccl, iterations
 
-for bundle in map(int, sys.argv[1:] or (1, 4)):
-    began = time.perf_counter()
-    scenario = difffabric.load("dense-1024-nccl", nccl=Nccl(bundle=bundle))
-    result = difffabric.simulate(scenario)
-    (iteration,) = iterations(scenario.traffic, result.finish_us)
-    print(f"bundle {bundle}: {time.perf_counter() - began:.0f} s, {int(result.steps):,} steps")
-    print(result, iteration, sep="\n", flush=True)
+if __name__ == "__main__":
+    for bundle in map(int, sys.argv[1:] or (1, 4)):
+        began = time.perf_counter()
+        scenario = difffabric.load("dense-1024-nccl", nccl=Nccl(bundle=bundle))
+        result = difffabric.simulate(scenario)
+        (iteration,) = iterations(scenario.traffic, result.finish_us)
+        print(f"bundle {bundle}: {time.perf_counter() - began:.0f} s, {int(result.steps):,} steps")
+        print(result, iteration, sep="\n", flush=True)

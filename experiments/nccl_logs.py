@@ -84,6 +84,7 @@ def one_cluster(checkout):
         show(title, calibrate(start, compared, fitting=False).forecasts)
 
 
-if len(sys.argv) != 2:
-    sys.exit(__doc__)
-public() if sys.argv[1] == "public" else one_cluster(Path(sys.argv[1]))
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    public() if sys.argv[1] == "public" else one_cluster(Path(sys.argv[1]))

@@ -10,11 +10,10 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from inspect import getdoc
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from difffabric import backend, files
 from difffabric.cli import (
@@ -36,6 +35,13 @@ from difffabric.cli.output import INTERRUPTED, note
 from difffabric.errors import InputError, InputWarning
 
 _NOTICE_S = 2.0  # for the main thread to take up a Ctrl-C, so that `tune` can keep its best
+_PURPOSES = {
+    "See what delays your jobs": ("examples", "simulate", "sensitivity"),
+    "Find a better setting, and apply it": ("tune", "export", "counters"),
+    "Try other designs": ("compare", "sweep"),
+    "Check the model": ("calibrate", "verify", "validate"),
+    "Synchronize a parameter server's workers": ("sync",),
+}
 _CACHE_FAULTS = {
     "reading": "a program in the compilation cache was damaged, so it is compiled again",
     "writing": "the compilation cache cannot be written (is its disk full?); going on without it",
@@ -54,8 +60,22 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
+class _ByPurpose(TyperGroup):
+    """Lists the commands by what a user came to do."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        summaries = {
+            name: (command.help or "").partition("\n")[0] for name, command in self.commands.items()
+        }
+        for purpose, names in _PURPOSES.items():
+            with formatter.section(purpose):
+                formatter.write_dl([(f"{name:<11}", summaries[name]) for name in names])
+
+
 app = typer.Typer(
-    help="Simulate a RoCE fabric, and tune DCQCN on it by gradient descent.",
+    cls=_ByPurpose,
+    help="Simulate a GPU cluster's RoCE network, and tune its congestion control.",
+    epilog="To begin: difffabric tune incast --out tuned",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -75,11 +95,7 @@ for module in (
     validate,
     examples,
 ):
-    name, summary = (
-        module.__name__.rpartition(".")[2],
-        (getdoc(module.command) or "").partition("\n")[0],
-    )
-    app.command(name, short_help=summary)(module.command)  # else Typer cuts it short
+    app.command(module.__name__.rpartition(".")[2])(module.command)
 app.add_typer(sync.app, name="sync")
 for registered in (*app.registered_commands, *sync.app.registered_commands):
     registered.cls = _Command

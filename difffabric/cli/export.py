@@ -59,7 +59,7 @@ def command(
     export = exports.export(scenario.replace(cautions=chosen.cautions), chosen.setting, to, target)
     steps = export.steps
     if forecast:
-        from difffabric.report.counters import counters_text
+        from difffabric.report.tables import counters_text
         from difffabric.simulation import simulate
 
         steps += counters_text(simulate(scenario), simulate(scenario, chosen.setting))

@@ -61,7 +61,7 @@ def command(
     """Run many settings, seeds or fabrics. With --out, a killed sweep resumes when run again."""
     first = cluster.join(join)
     from difffabric.batch.processes import by_first
-    from difffabric.cli.sweep_options import parse_grid, parse_ranges
+    from difffabric.sweeps.axes import parse_grid, parse_ranges
     from difffabric.sweeps.running import sweep
 
     scenario = shared.load_input(source, topology, traffic, as_dcqcn, current)

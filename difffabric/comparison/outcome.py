@@ -2,16 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
+from scipy import stats
 
 from difffabric.control.setting import Setting
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from difffabric.shown import Shown
 
 DOUBT = 0.05  # the chance that noise alone is called a difference, anywhere in one comparison
 RESOLUTION = 0.01  # the model is not trusted with a smaller change, however steadily it shows
@@ -19,7 +17,7 @@ NOISE, UNFINISHED = "within noise", "did not finish"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
+class Comparison(Shown):
     """`table` has a row for each variant and job, and `runs` for each of its draws.
 
     `time_us` is the job's mean time (for training, of an iteration), within `low_us` to `high_us`.
@@ -48,11 +46,6 @@ class Comparison:
         table = pd.DataFrame(map(_in_words, self.table.to_dict("records")))
         dropped = self.table["dropped_share"]
         return table.assign(dropped=dropped.map("{:.2%}".format)) if dropped.any() else table
-
-    def plot(self) -> "Figure":
-        from difffabric.report.comparison import plot_comparison
-
-        return plot_comparison(self)
 
     def _repr_html_(self) -> str:
         return self.shown().to_html(index=False)
@@ -88,8 +81,8 @@ def _interval(values: np.ndarray, doubt: float) -> tuple[float, float]:
     """The mean, and half the width of Student's interval around it."""
     if not np.isfinite(values).all():
         return np.inf, np.nan
-    error = values.std(ddof=1) / np.sqrt(len(values))
-    return float(values.mean()), float(stdtrit(len(values) - 1, 1 - doubt / 2) * error)
+    _, errors = stats.t.interval(1 - doubt, len(values) - 1)
+    return float(values.mean()), float(errors * stats.sem(values))
 
 
 def _change(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import and_
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -23,9 +23,7 @@ from difffabric.control.laws import (
 )
 from difffabric.control.nic import Nic
 from difffabric.errors import InputError, unknown
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from difffabric.shown import Shown
 
 By = Literal["fabric", "speed", "tier", "port"]
 Value = Any  # a float array: NumPy's, JAX's or a tracer
@@ -42,7 +40,7 @@ _GROUP_FORMS: dict[By, tuple[str, str]] = {
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Setting:
+class Setting(Shown):
     """Every leaf is a float array, flags too, so that a gradient is a `Setting` as well.
 
     The three thresholds are scalars for a port at host speed, which scale with a port's speed;
@@ -252,16 +250,6 @@ class Setting:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Setting) and self.to_dict() == other.to_dict()
-
-    def plot(self) -> "Figure":
-        from difffabric.report.plots import plot_setting
-
-        return plot_setting(self)
-
-    def _repr_html_(self) -> str | None:
-        from difffabric.report.notebook import setting_html
-
-        return setting_html(self)
 
     def __repr__(self) -> str:
         law = [f"law={self.law!r}"] * (self.law != "dcqcn")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,9 +16,7 @@ from difffabric.diagnosis.delays import Delay, Need, account
 from difffabric.diagnosis.jobs import job_table, jobs_of
 from difffabric.diagnosis.record import Record
 from difffabric.engine.results import Result
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from difffabric.shown import Shown
 
 _MOMENTS, _LEAST_MOMENTS = 600, 20  # for all jobs together, and for each
 _NOTABLE = 0.01  # of a job's time: a smaller delay is not reported
@@ -30,7 +28,7 @@ _SPELLS = ["start_us", "end_us", "port", "cause", "traffic", "ports_paused", "pa
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Diagnosis:
+class Diagnosis(Shown):
     """A delay is time lost on a job's critical path. With its cause removed, another path may
     become critical, so the job gains at most that much.
     """
@@ -163,11 +161,6 @@ class Diagnosis:
         return {"sentences": self.sentences()} | {
             k: v.to_dict("records") for k, v in tables.items()
         }
-
-    def plot(self) -> "Figure":
-        from difffabric.report.storm import plot_storm
-
-        return plot_storm(self)
 
     def _label(self, port: int) -> str:
         return self.result._scenario().fabric.port_labels[port]

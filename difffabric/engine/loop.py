@@ -1,7 +1,7 @@
 """A whole run: a while loop over chunks of steps, until every message has finished."""
 
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import equinox as eqx
 import jax
@@ -33,6 +33,7 @@ from difffabric.engine.types import (
     Series,
 )
 from difffabric.engine.working_set import Wakeup, run_on_working_sets
+from difffabric.errors import unknown
 
 CHUNK = 32  # steps between two looks at whether the run has ended
 _FILLS_A_DEVICE = 2**18  # connections of the runs that an accelerator steps at once
@@ -43,7 +44,7 @@ def run(
     setting: Setting,
     seed: ArrayLike = 0,
     mode: str | RateLaw = "sampled",
-    exact: bool = False,
+    gradient: Gradient = "stable",
     series: Series | None = None,
     differentiable: bool | None = None,
     controller: Controller | None = None,
@@ -54,25 +55,20 @@ def run(
     """
     law = law_of(mode, setting)
     inputs = model, setting, seed, law, series, controller
-    if (gradient := gradient_of(law, exact, differentiable)) or not compiling.is_traced(inputs):
-        return _run(*inputs, gradient=gradient)
+    if (kind := gradient_of(law, gradient, differentiable)) or not compiling.is_traced(inputs):
+        return _run(*inputs, gradient=kind)
     if law.smooth and differentiable is None:
         return _with_blurred_gradient(inputs)
     return _one_by_one(*checkpointed.refuse_gradient(inputs))
 
 
-# `run` can be lowered and traced ahead of time, as any jitted function can.
-_jitted = jax.jit(run, static_argnames=("mode", "exact", "differentiable"))
-vars(run).update(
-    {name: getattr(_jitted, name) for name in ("lower", "trace", "eval_shape", "clear_cache")}
-)
-
-
-def gradient_of(law: RateLaw, exact: bool, differentiable: bool | None) -> Gradient | None:
+def gradient_of(law: RateLaw, asked: Gradient, differentiable: bool | None) -> Gradient | None:
     """Of the fabric that gives a run's values, which for a mean-field law is the blurred one."""
-    if law.smooth and (exact or law.mean_field) if differentiable is None else differentiable:
-        return "exact" if exact else "stable"
-    return None
+    if asked not in get_args(Gradient):
+        raise unknown("gradient", str(asked), get_args(Gradient))
+    if differentiable is None:
+        differentiable = law.smooth and (asked == "exact" or law.mean_field)
+    return asked if differentiable else None
 
 
 @partial(compiling.jit, static_argnames=("gradient",))

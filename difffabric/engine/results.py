@@ -1,6 +1,6 @@
 """What a run shows."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,9 +29,7 @@ from difffabric.engine.types import (
 from difffabric.errors import InputError
 from difffabric.pytree import Pytree, static
 from difffabric.scenario import Scenario
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from difffabric.shown import Shown
 
 SCALARS = ("completion_us", "queue_delay_us", "peak_queue_kb", "paused_us", "cost_us")
 COSTLY_WAIT_US = 200  # a mean wait this long doubles the cost
@@ -50,7 +48,7 @@ class ByClass(NamedTuple):
     dropped_bytes: Float[Array, "class port"]
 
 
-class Result(Pytree):
+class Result(Pytree, Shown):
     """A pytree. An unfinished run has infinite completion and cost, and `status` says why."""
 
     outcome: Int[Array, ""]
@@ -187,11 +185,6 @@ class Result(Pytree):
         table["busbw_gbytes_s"] = bus_bytes / table["time_us"] / 1000
         return table[table["kind"] != "iteration"]  # that kind only labels a job's messages
 
-    def plot(self) -> "Figure":
-        from difffabric.report.plots import plot_result
-
-        return plot_result(self)
-
     def _columns(self, prefix: str, *names: str) -> dict[str, Any]:
         return {name: np.asarray(getattr(self, prefix + name), float) for name in names}
 
@@ -199,13 +192,6 @@ class Result(Pytree):
         if self.scenario is None or np.ndim(self.outcome):
             raise InputError("names and tables need a single result from `simulate` or `sweep`")
         return self.scenario
-
-    def _repr_html_(self) -> str | None:
-        if self.scenario is None or np.ndim(self.outcome):
-            return None
-        from difffabric.report.notebook import result_html
-
-        return result_html(self)
 
     def __repr__(self) -> str:
         return f"Result({', '.join(f'{name}={getattr(self, name)}' for name in SCALARS)})"

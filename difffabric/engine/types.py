@@ -6,6 +6,8 @@ unless their names say otherwise.
 """
 
 from enum import IntEnum
+from functools import reduce
+from operator import add
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
@@ -187,7 +189,7 @@ class Network(Pytree):
 
     def by_port(self, by_queue: Array) -> Array:
         """The sum over each port's classes."""
-        return by_queue if self.queues_a_port == 1 else sum(self.by_class(by_queue))
+        return by_queue if self.queues_a_port == 1 else reduce(add, self.by_class(by_queue))
 
     def by_queue(self, by_port: Array) -> Array:
         """Each port's value, for all its classes."""

@@ -44,16 +44,12 @@ def setting_html(setting: Setting) -> str:
     return table_html([{"knob": k, "value": v, **tables.about_knob(k)} for k, v in values])
 
 
-def result_html(result: Result) -> str:
-    if np.ndim(result.outcome):
-        scalars = {name: np.ravel(getattr(result, name)) for name in tables.FIGURES}
-        runs = pd.DataFrame(scalars)
-        return table_html(runs.head(20), f"A batch of {len(runs):,} runs")
-    table = table_html(tables.figures(result))
-    if result.scenario is None:
-        return table
+def result_html(result: Result) -> str | None:
+    """A batch, or a result that knows no scenario, shows its plain text."""
+    if result.scenario is None or np.ndim(result.outcome):
+        return None
     reason = result.idle_reason if result.finished else f"Did not finish: {result.status}"
-    return table + _notes(reason or "")
+    return table_html(tables.figures(result)) + _notes(reason or "")
 
 
 def _notes(*texts: str) -> str:

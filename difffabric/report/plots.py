@@ -1,4 +1,4 @@
-"""What `.plot()` draws for a result, a scenario and a setting."""
+"""A figure for each kind of result: runs, scenarios, settings, comparisons and sensitivities."""
 
 import math
 from functools import partial
@@ -12,6 +12,7 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from difffabric.comparison.outcome import Comparison
 from difffabric.control.dcqcn.sampled import Sampled
 from difffabric.control.knobs import THRESHOLDS
 from difffabric.control.law import Feedback
@@ -23,14 +24,20 @@ from difffabric.errors import InputError
 from difffabric.fabric.buffers import BYTES_PER_US_PER_GBPS
 from difffabric.fabric.routing import NO_PORT
 from difffabric.report import panels
-from difffabric.report.canvas import AFTER, BEFORE, COLOURS, canvas, label
+from difffabric.report.canvas import AFTER, BEFORE, COLOURS, FAINT, canvas, label, shortened
 from difffabric.report.wiring import draw_fabric
 from difffabric.scenario import Scenario
+from difffabric.tuning.sensitivities import Sensitivity
 
 _MOST_CELLS = 256  # on a side of the traffic matrix
 _BURST_US = 20.0  # of marks, in the picture of a setting
 _LINE_MBPS = 100_000.0
 _LOAD = LinearSegmentedColormap.from_list("load", ["#d5d9de", "#f2b134", "#b2182b"])
+_MOST_JOBS = 8
+_COLOURS = {"faster": AFTER, "slower": BEFORE, "baseline": "#666666"}
+_MOST_BARS = 12
+_HELPS_OR_HARMS = LinearSegmentedColormap.from_list("worth", ["#1b5fa8", "#d5d9de", "#b2182b"])
+_UNIT = "% change for 1% more"
 
 
 def plot_result(result: Result) -> Figure:
@@ -130,3 +137,55 @@ def _answer_to_a_burst(setting: Setting) -> tuple[Any, Any, Any]:
 
     _, rates = jax.lax.scan(react, law.init(parameters, line_mbps), (elapsed_us, marked))
     return jnp.cumsum(elapsed_us) - elapsed_us, *rates
+
+
+def plot_comparison(comparison: Comparison) -> Figure:
+    """A panel for each job: each variant's mean time, its interval, and a dot for each draw."""
+    table, runs = comparison.table, comparison.runs
+    alone = len(table) == table["variant"].nunique()
+    panels = [table] if alone else [own for _, own in table.groupby("job", sort=False)][:_MOST_JOBS]
+    figure, axes = canvas(len(panels), panel_inches=(8, 1 + 0.4 * max(map(len, panels))))
+    scale, unit = (1000, "ms") if table["time_us"].min() >= 1000 else (1, "µs")
+    for panel, rows in zip(axes, panels, strict=True):
+        for place, row in enumerate(rows.to_dict("records")):
+            own = runs[(runs["variant"] == row["variant"]) & (runs["job"] == row["job"])]
+            words, end = row["verdict"], 0.0
+            if np.isfinite(time := row["time_us"] / scale):
+                half, times = row["high_us"] / scale - time, own["time_us"] / scale
+                panel.barh(place, time, 0.6, xerr=half, color=_COLOURS.get(words, FAINT), capsize=3)
+                panel.plot(times, np.full(len(times), place), ".", color="black", alpha=0.35, ms=4)
+                end = max(time + half, times.max())
+            if np.isfinite(row["change"]):
+                words = f"{row['change']:+.1%}, {words}"
+            panel.annotate(
+                words, (end, place), (6, 0), textcoords="offset points", va="center", size=8.5
+            )
+        panel.set_yticks(
+            range(len(rows)), [shortened(n, 48) for n in rows["variant"]], parse_math=False
+        )
+        panel.set(xlim=(0, 1.3 * panel.get_xlim()[1]), ylim=(len(rows) - 0.5, -0.5))
+        panel.grid(False, axis="y")
+        label(panel, shortened(", ".join(rows["job"].unique()), 60), f"the job's time, {unit}")
+    return figure
+
+
+def plot_sensitivity(sensitivity: Sensitivity) -> Figure:
+    """The links' worth on the fabric, and the rows that matter most beside their sampled checks."""
+    figure, (wiring, ranking) = canvas(1, 2, panel_inches=(5.8, 4.0))
+    table = sensitivity.table
+    by_link = table[table["kind"] == "link"].sort_values("index")["elasticity"].to_numpy()
+    links = draw_fabric(wiring, sensitivity.scenario.fabric, by_link, _HELPS_OR_HARMS)
+    most = max(np.abs(by_link).max(), 1e-9)
+    links.set_clim(-most, most)
+    figure.colorbar(links, ax=wiring, shrink=0.8).set_label(_UNIT, size=9)
+    label(wiring, f"Each link's speed, and {sensitivity.objective}")
+
+    top = table.head(_MOST_BARS)[::-1]
+    rows, names = np.arange(len(top)), top["kind"] + ": " + top["name"]
+    ranking.barh(rows, top["elasticity"], color=AFTER, label="gradient")
+    if top["sampled"].notna().any():
+        errors = 2 * top["sampled_error"]
+        ranking.errorbar(top["sampled"], rows, xerr=errors, fmt="ko", ms=3, label="sampled runs")
+    ranking.set_yticks(rows, names, parse_math=False)
+    label(ranking, "What matters most", _UNIT)
+    return figure

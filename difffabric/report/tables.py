@@ -8,6 +8,7 @@ import pandas as pd
 from difffabric.control.knobs import THRESHOLDS, class_knob
 from difffabric.control.laws import EVERY_KNOB
 from difffabric.control.setting import Setting
+from difffabric.diagnosis.counters import expected_moves
 from difffabric.diagnosis.findings import Diagnosis, delays_text
 from difffabric.engine.results import Result
 from difffabric.report.text import cell, plural
@@ -120,3 +121,12 @@ def facts(scenario: Scenario) -> dict[str, str]:
         + f", {nic.recovery} with a timeout of {cell(nic.retransmit_timeout_us)} us"
         * fabric.is_lossy,
     } | ({"classes": ", ".join(classes)} if fabric.is_lossy or classes[1:] else {})
+
+
+def counters_text(before: Result, after: Result) -> str:
+    if not len(table := expected_moves(before, after)):
+        return "\nCounters: nothing is marked or paused, before or after.\n"
+    return (
+        "\nCounters, as rises a second while this traffic repeats. Pause durations are in us.\n"
+        f"`difffabric counters` compares two readings with them.\n{table.to_string(index=False)}\n"
+    )

@@ -3,10 +3,12 @@
 import io
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
+from zipfile import BadZipFile
 
+import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from difffabric.errors import InputError, at, warn
 from difffabric.files import PathLike
@@ -25,13 +27,15 @@ class SweepFile(ExitStack):
     def __init__(self, path: PathLike, fingerprint: str, force: bool) -> None:
         super().__init__()
         self.path, self.fingerprint, self.force = Path(path), fingerprint, force
-        if self.path.suffix.lower() not in SUFFIXES:
-            with at(path):
+        with at(path):
+            if (suffix := self.path.suffix.lower()) not in SUFFIXES:
                 raise InputError(f"a sweep's file must end in {' or '.join(SUFFIXES)}")
+            if suffix == ".parquet" and not find_spec("pyarrow"):
+                raise InputError("Parquet needs: pip install 'difffabric[parquet]'; or write .csv")
         self.folder = self.path.with_name(f"{self.path.name}.parts")
 
     def resume(self) -> bytes | None:
-        """The rows that an earlier try finished, as Parquet."""
+        """The rows that an earlier try finished, `packed`."""
         claim([self.path, self.folder / "part"], self.force)
         self.enter_context(locked(self.folder))
         others = [part for part in self._parts() if not part.name.startswith(self.fingerprint)]
@@ -45,18 +49,17 @@ class SweepFile(ExitStack):
         for part in self._parts():
             try:
                 if part not in others:
-                    tables.append(_read_part(part))
+                    tables.append(unpacked(part.read_bytes()))
                     continue
-            except (OSError, ValueError, KeyError, pa.ArrowException):
+            except (OSError, ValueError, KeyError, EOFError, BadZipFile):
                 warn(f"{part} is damaged, so its runs are made again")
             part.unlink()
-        return pd.concat(tables).to_parquet() if tables else None
+        return packed(pd.concat(tables)) if tables else None
 
     def keep(self, rows: pd.DataFrame) -> None:
-        name = f"{self.fingerprint}-{rows.index[0]:08}-{rows.index[-1]:08}.parquet"
+        name = f"{self.fingerprint}-{rows.index[0]:08}-{rows.index[-1]:08}.npz"
         with self._resumable():
-            data = rows.to_parquet(index=True, write_page_checksum=True)
-            write_bytes(self.folder / name, data, force=True)
+            write_bytes(self.folder / name, packed(rows), force=True)
 
     def finish(self, table: pd.DataFrame) -> None:
         table = table.assign(format_version=VERSION)
@@ -65,8 +68,8 @@ class SweepFile(ExitStack):
                 write_csv(self.path, table, self.force)
             else:
                 write_bytes(self.path, table.to_parquet(index=False), self.force)
-        for part in [*self._parts(), *self.folder.glob(".*.tmp"), self.folder / "lock"]:
-            part.unlink(missing_ok=True)  # earlier releases named their lock so
+        for part in [*self._parts(), *self.folder.glob(".*.tmp")]:
+            part.unlink(missing_ok=True)
         self.close()
         with suppress(OSError):  # it holds something that is not ours
             self.folder.rmdir()
@@ -82,8 +85,16 @@ class SweepFile(ExitStack):
             ) from None
 
     def _parts(self) -> list[Path]:
-        return sorted(self.folder.glob("[0-9a-f]" * len(self.fingerprint) + "-*-*.parquet"))
+        return sorted(self.folder.glob("[0-9a-f]" * len(self.fingerprint) + "-*-*.*"))
 
 
-def _read_part(part: Path) -> pd.DataFrame:
-    return pd.read_parquet(io.BytesIO(part.read_bytes()), page_checksum_verification=True)
+def packed(rows: pd.DataFrame) -> bytes:
+    """As NumPy's archive, which keeps each number exactly and has a checksum."""
+    texts = rows.select_dtypes(exclude=["number", "bool"])
+    widths = {name: f"U{texts[name].str.len().max()}" for name in texts}
+    np.savez(file := io.BytesIO(), rows=rows.to_records(column_dtypes=widths))
+    return file.getvalue()
+
+
+def unpacked(data: bytes) -> pd.DataFrame:
+    return pd.DataFrame(np.load(io.BytesIO(data))["rows"]).set_index("index").rename_axis(None)

@@ -169,7 +169,7 @@ class Plan:
             for setting in groupings:
                 variant.group_of_ports(setting)
         for setting in settings:
-            swept = dict.fromkeys(filter(class_knob, self.points), 1)
+            swept = {name: 1 for name in map(str, self.points) if class_knob(name)}
             setting.replace(**swept).check_classes(self.scenario.fabric.class_names)
         nic = self.scenario.nic
         for law, setting in {each.law: each for each in settings}.items():

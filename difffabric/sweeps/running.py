@@ -1,6 +1,5 @@
 """`sweep`: many runs of a scenario, as a table."""
 
-import io
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
@@ -26,7 +25,7 @@ from difffabric.files import PathLike
 from difffabric.scenario import Scenario
 from difffabric.simulation import Report
 from difffabric.sweeps.axes import Grid, Ranges
-from difffabric.sweeps.file import SweepFile
+from difffabric.sweeps.file import SweepFile, unpacked
 from difffabric.sweeps.plan import Plan, Run, Settings
 
 CHUNK_BYTES = 2**28  # of models and results held at once
@@ -80,7 +79,7 @@ def _table(
     plan: Plan, file: SweepFile | None, whole: bool, progress: Report | None
 ) -> pd.DataFrame:
     kept = by_first(file.resume) if file else None
-    parts = [pd.read_parquet(io.BytesIO(kept))] if kept else []
+    parts = [unpacked(kept)] if kept else []
     to_do = np.setdiff1d(np.arange(len(plan)), parts[0].index if parts else [])
 
     done = len(plan) - len(to_do)

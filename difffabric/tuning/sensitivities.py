@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,13 +17,11 @@ from difffabric.engine.types import Outcome
 from difffabric.errors import InputError
 from difffabric.fabric.topology import Kind
 from difffabric.scenario import Scenario, check_scenario
+from difffabric.shown import Shown
 from difffabric.simulation import Given, setting_of, under_law
 from difffabric.tuning.evaluation import differentiable_form
 from difffabric.tuning.objectives import Objective, ObjectiveSpec, WeightedLoss
 from difffabric.tuning.space import regroup
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 CHANGE = 0.1  # by which a sampled check moves a value, up and down
 _NUMBERS = {"link": ("rated", "speed"), "buffer": ("buffer_bytes",)}  # of the network, by kind
@@ -31,7 +29,7 @@ _FLAGS = ("window", "clamp_target", "rpg_gd")
 
 
 @dataclass(frozen=True, repr=False)
-class Sensitivity:
+class Sensitivity(Shown):
     """`table` has a row for each link's speed, switch's buffer, port's threshold and knob.
 
     An `elasticity` of -0.4 says that 1% more of it makes the objective 0.4% better. It comes from
@@ -42,11 +40,6 @@ class Sensitivity:
     scenario: Scenario
     objective: str
     table: pd.DataFrame
-
-    def plot(self) -> "Figure":
-        from difffabric.report.sensitivity import plot_sensitivity
-
-        return plot_sensitivity(self)
 
     def _repr_html_(self) -> str:
         return self.table.head(20).to_html(float_format="{:.3g}".format, index=False)

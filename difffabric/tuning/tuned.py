@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import pandas as pd
 
@@ -10,6 +10,7 @@ from difffabric.control.laws import is_users
 from difffabric.control.setting import Setting
 from difffabric.engine.results import SCALARS, Result
 from difffabric.scenario import Scenario
+from difffabric.shown import Shown
 from difffabric.tuning import evidence, rollout
 from difffabric.tuning.choice import Choice
 from difffabric.tuning.evaluation import Draw, survey, whole_run
@@ -18,14 +19,11 @@ from difffabric.tuning.search import Search
 from difffabric.tuning.starts import presets
 from difffabric.tuning.verdict import Refusal, Verdict
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 _FEW_S, _FEW = 0.5, 3  # the draws behind a table that only compares: their time, and at most
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Tuned:
+class Tuned(Shown):
     """With `keep`, `setting` is the current one. `best`, `gain`, `jobs`, `checks` and `conditions`
     then describe the finalist that was refused. Gains, losses and changes are shares: 0.3 is 30%.
     """
@@ -126,21 +124,15 @@ class Tuned:
     @property
     def verdict(self) -> str:
         """A line each for time, for pauses and queueing, and for other traffic."""
-        from difffabric.report.verdict import headline
-
-        return "\n".join(headline(self))
+        return "\n".join(self._as("verdict"))
 
     @property
     def reasons(self) -> tuple[str, ...]:
-        from difffabric.report.verdict import reasons
-
-        return tuple(reasons(self))
+        return tuple(self._as("reasons"))
 
     @property
     def cautions(self) -> tuple[str, ...]:
-        from difffabric.report.verdict import cautions
-
-        return tuple(dict.fromkeys(cautions(self)))
+        return tuple(dict.fromkeys(self._as("cautions")))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, without the history. `before` and `after` have the test's means."""
@@ -161,16 +153,6 @@ class Tuned:
             result.summary() | {k: v for k, v in means[scenario.name].items() if k in SCALARS}
             for scenario, result in zip(self.scenarios, getattr(self, when), strict=True)
         ]
-
-    def plot(self) -> "Figure":
-        from difffabric.report.tuning import plot_curve
-
-        return plot_curve(self)
-
-    def _repr_html_(self) -> str:
-        from difffabric.report.tuning import tuned_html
-
-        return tuned_html(self)
 
     def __repr__(self) -> str:
         return f"Tuned({self.verdict!r})"

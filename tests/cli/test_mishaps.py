@@ -14,7 +14,7 @@ from cli_support import run
 from difffabric import InputError, Scenario, Traffic, build
 from difffabric.errors import InputWarning
 from difffabric.fabric import star
-from difffabric.sweeps.file import SweepFile
+from difffabric.sweeps.file import SweepFile, unpacked
 
 ROWS = pd.DataFrame({"cost_us": [1234.5678, 2.0]})
 posix = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and file locks")
@@ -62,7 +62,7 @@ def test_a_sweep_is_refused_while_another_writes_its_file(tmp_path):
         with pytest.raises(InputError, match="another command is writing to it now"):
             SweepFile(tmp_path / "rows.csv", "cd", force=True).resume()
     with SweepFile(tmp_path / "rows.csv", "ab", force=False) as again:
-        assert again.resume() == ROWS.to_parquet(index=True)
+        assert unpacked(again.resume()).equals(ROWS)
 
 
 @posix
@@ -84,19 +84,19 @@ def test_a_sweep_on_a_full_disk_keeps_its_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "write_bytes", full)
     with pytest.raises(InputError, match=r"No space left.*rows so far are kept"):
         file.finish(ROWS)
-    assert pd.read_parquet(next(file.folder.glob("*.parquet"))).equals(ROWS)
+    assert unpacked(next(file.folder.glob("*.npz")).read_bytes()).equals(ROWS)
 
 
 def test_a_part_with_one_wrong_byte_is_not_believed(tmp_path):
     file = SweepFile(tmp_path / "rows.csv", "ab", force=False)
     file.keep(ROWS)
-    part, number = next(file.folder.glob("*.parquet")), ROWS["cost_us"].to_numpy()[:1].tobytes()
+    part, number = next(file.folder.glob("*.npz")), ROWS["cost_us"].to_numpy()[:1].tobytes()
     part.write_bytes(part.read_bytes().replace(number, number[:6] + b"\x11" + number[7:]))
     with pytest.warns(InputWarning, match="damaged"):
         assert file.resume() is None
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_damaged_program_in_the_cache_is_replaced(tmp_path):
     (path := tmp_path / "s.toml").write_text(small.INCAST_TOML)
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
@@ -134,3 +134,9 @@ def test_no_pattern_backtracks_over_a_long_run_of_one_thing(tmp_path, head, unit
     """Each would take many minutes if one did."""
     (path := tmp_path / "run.log").write_text(f"{head}1{unit * 200_000}x")
     assert run("simulate", "incast", "--traffic", path).code == 2
+
+
+def test_parquet_without_its_library_is_refused_before_any_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("difffabric.sweeps.file.find_spec", lambda name: None)
+    with pytest.raises(InputError, match=r"difffabric\[parquet\]"):
+        SweepFile(tmp_path / "rows.parquet", "ab", force=False)

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -7,12 +8,13 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+import typer.main
 from cli_support import run
 from format_support import CONFIG, FLOWS, ns3_folder
 
 import difffabric
 from difffabric import backend
-from difffabric.cli import output
+from difffabric.cli import app, main, output
 from difffabric.engine import compiling
 from difffabric.formats.ns3.flows import read_fct
 from difffabric.report import notebook, plots
@@ -216,12 +218,21 @@ def test_the_library_warns_where_jax_is_slow_without_flags(monkeypatch, recwarn)
         compiling.options()
 
 
-def test_the_cache_drops_its_oldest_programs(tmp_path):
-    for age, name in enumerate(["new-cache", "old-cache", "notes"]):
-        (tmp_path / name).write_bytes(bytes(60))
-        os.utime(tmp_path / name, (0, 1000 - age))
-    backend.trim(tmp_path, 100)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["new-cache", "notes"]
+def test_the_commands_own_cache_drops_what_does_not_fit(tmp_path):
+    script = """
+from difffabric import backend
+backend.MAX_CACHE_BYTES = 50_000
+backend.prepare()
+import jax
+jax.jit(abs)(1.0)
+"""
+    (old := tmp_path / "difffabric/jax/old-cache").parent.mkdir(parents=True)
+    old.write_bytes(bytes(50_000))
+    old.with_name("old-atime").write_bytes(bytes(8))
+    kept = {k: v for k, v in os.environ.items() if "CACHE" not in k}
+    more = {"XDG_CACHE_HOME": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    subprocess.run([sys.executable, "-c", script], env=kept | more, check=True)
+    assert [each.name[:7] for each in old.parent.glob("*-cache")] == ["jit_abs"]
 
 
 def test_a_results_picture_shows_its_own_figures(recorded):
@@ -259,3 +270,10 @@ def test_a_cell_shows_figures_and_keeps_names_as_text(recorded):
     assert f"{recorded.peak_queue_kb:,.0f}" in notebook.result_html(recorded)
     by_speed = scenario.setting.replace(kmin_kb={"100G": 5, "400G": 9})
     assert "100G: 5, 400G: 9" in notebook.setting_html(by_speed)
+
+
+def test_the_help_lists_every_command_once_under_a_purpose(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    listed = re.findall(r"(?m)^  ([a-z]+)  +[A-Z]", capsys.readouterr().out)
+    assert sorted(listed) == sorted(typer.main.get_command(app).commands)

@@ -72,7 +72,7 @@ def test_a_law_of_ones_own_may_stand_among_the_laws():
     ]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_law_of_ones_own_is_compared_beside_a_built_in_one():
     times_us = compare(incast(), {"law": ["dcqcn", named("rate")]}, seeds=2).table["time_us"]
     assert times_us[0] == pytest.approx(float(simulate(incast()).completion_us), rel=0.15)

@@ -22,7 +22,7 @@ def two_waves(size, overlap=False):
     return Scenario(star(5, buffer_bytes=2 * 2**20), traffic, nic="hpcc-ns3")
 
 
-def figures(factors, model, setting, mode="smooth", exact=False):
+def figures(factors, model, setting, mode="smooth", gradient="stable"):
     (size, speed, buffer, kmax), network = factors, model.network
     changed = model._replace(
         schedule=model.schedule.replace(bytes=size * model.schedule.bytes),
@@ -32,7 +32,7 @@ def figures(factors, model, setting, mode="smooth", exact=False):
             buffer_bytes=buffer * network.buffer_bytes,
         ),
     )
-    result = run(changed, setting.replace(kmax_kb=kmax * setting.kmax_kb), 0, mode, exact)
+    result = run(changed, setting.replace(kmax_kb=kmax * setting.kmax_kb), 0, mode, gradient)
     return jnp.stack([result.completion_us, result.paused_us, result.queue_delay_us])
 
 
@@ -42,7 +42,7 @@ def differences(function, step):
     )
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_the_exact_gradient_is_the_derivative_in_either_mode():
     with jax.enable_x64():
         scenario = two_waves(1_000_373, overlap=True)  # no size ends just where a packet does
@@ -50,7 +50,7 @@ def test_the_exact_gradient_is_the_derivative_in_either_mode():
         model, setting = build(scenario), scenario.setting
 
         def log_figures(factors):
-            return jnp.log(figures(factors, model, setting, exact=True)).sum()
+            return jnp.log(figures(factors, model, setting, gradient="exact")).sum()
 
         forward = quick_jit(lambda factors, along: jax.jvp(log_figures, [factors], [along]))
         # The median of many differences, since rounding can move an event by a whole step.

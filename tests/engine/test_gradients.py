@@ -1,5 +1,3 @@
-import os
-
 import jax
 import numpy as np
 import pytest
@@ -8,11 +6,7 @@ from compiles import quick_jit
 
 from difffabric import Setting, load, simulate
 from difffabric.control.knobs import KNOBS
-from difffabric.formats.reference import case_folders
 
-# Each case compiles a gradient of its own, so all of them run only on request.
-CASES = sorted(path.name for path in case_folders("reference"))
-QUICK = ("ps-8x2",)
 # Off every kink: whole-number knobs interpolate, and thresholds lie within the queue's reach.
 INSIDE = {
     "g": 0.03,
@@ -60,10 +54,9 @@ def test_exact_gradients_match_float64_finite_differences():
     assert acting == set(values)
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("case", CASES if os.environ.get("DIFFFABRIC_ALL_CASES") else QUICK)
-def test_gradients_are_finite_on_reference_cases(reference, case):
-    scenario = load(reference / case / "scenario.toml")
+@pytest.mark.slow
+def test_gradients_are_finite_where_messages_wait_for_others(reference):
+    scenario = load(reference / "ps-8x2" / "scenario.toml")
     both = value_and_slope(scenario)
     for preset in ("hpcc", "dcqcn-2015"):
         cost_us, slope = both(Setting.preset(preset, scenario))

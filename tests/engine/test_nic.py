@@ -82,7 +82,7 @@ def test_laws_that_differ_in_an_attribute_are_different_laws():
     assert jax.tree.structure(Fixed(0.1)) != jax.tree.structure(Fixed(0.2))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_laws_arrays_are_traced_and_have_a_gradient():
     def completion_us(law):
         return simulate(small.incast(2e6, "connectx"), mode=law).completion_us

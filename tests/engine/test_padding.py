@@ -37,7 +37,7 @@ def test_padding_changes_no_array_and_a_larger_incast_compiles_no_loop():
     with compilations() as seen:
         larger = watched(LARGER)
     assert larger.finished and len(larger.finish_us) == 7
-    assert not [name for name in seen if "resume" in name or "begin" in name]
+    assert seen == []
 
 
 @pytest.mark.slow

@@ -128,7 +128,7 @@ def random_runs(nic, mode):
         ("connectx", "sampled"),
         pytest.param("connectx", "smooth", marks=pytest.mark.slow),
         pytest.param("hpcc-ns3", "sampled", marks=pytest.mark.slow),
-        pytest.param("hpcc-ns3", "smooth", marks=pytest.mark.thorough),
+        pytest.param("hpcc-ns3", "smooth", marks=pytest.mark.slow),
     ],
 )
 class TestOnRandomFabrics:

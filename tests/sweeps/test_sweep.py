@@ -9,7 +9,6 @@ from cli_support import run
 from compiles import compilations
 
 from difffabric import InputError, Scenario, Setting, Traffic, batch, load, simulate, sweep
-from difffabric.cli.sweep_options import parse_grid
 from difffabric.control.law import RateLaw
 from difffabric.control.laws import LAW_PRESETS
 from difffabric.engine.build import build
@@ -18,7 +17,7 @@ from difffabric.errors import InputWarning
 from difffabric.fabric import CapacityChange, leaf_spine, star
 from difffabric.formats.settings_table import read_settings
 from difffabric.sweeps import running as sweeping
-from difffabric.sweeps.axes import with_numbers
+from difffabric.sweeps.axes import parse_grid, with_numbers
 from difffabric.sweeps.plan import Plan
 
 INCAST = small.incast()
@@ -125,7 +124,7 @@ def test_an_unfinished_run_has_its_reason_and_spoils_no_other():
     assert "time limit" in table["status"][1]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_runs_that_need_more_slots_get_them():
     count = 150
     traffic = Traffic.of(1 + np.arange(count) % 4, 0, 2e4, start_us=10.0 * np.arange(count))

@@ -14,6 +14,7 @@ import pytest
 import small
 
 from difffabric import sweep
+from difffabric.sweeps.file import unpacked
 
 # Once it has joined, it says where it listens, and which GPUs it would take.
 TELLING = """
@@ -67,12 +68,12 @@ def start(tmp_path):
 def test_a_killed_sweep_resumes_with_no_row_repeated_or_lost(start, tmp_path):
     runs, out = 10 * os.cpu_count(), tmp_path / "rows.parquet"
     process, deadline = start(DAWDLING, "--seeds", str(runs), "--out", out), time.monotonic() + 300
-    while not list(tmp_path.glob("*.parts/*.parquet")):
+    while not list(tmp_path.glob("*.parts/*.npz")):
         assert process.poll() is None and time.monotonic() < deadline
         time.sleep(0.05)
     process.kill()
     process.wait()
-    kept = sum(len(pd.read_parquet(part)) for part in tmp_path.glob("*.parts/*.parquet"))
+    kept = sum(len(unpacked(part.read_bytes())) for part in tmp_path.glob("*.parts/*.npz"))
     assert 0 < kept < runs and not out.exists()
 
     made = []

@@ -91,7 +91,7 @@ def test_the_advice_starts_from_each_device_and_changes_only_what_it_lists():
     assert "host1: 900" in tuned_html(found)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_nics_knob_is_worth_as_much_where_nics_barely_differ_as_where_they_agree():
     nearly = incast().setting.overlaid({"increase_timer_us": {"host3": 301}}, incast())
     alike, apart = (

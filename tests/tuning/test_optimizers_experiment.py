@@ -10,7 +10,7 @@ import pytest
 SCRIPT = Path(__file__).parents[2] / "experiments" / "tuning_optimizers.py"
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_it_gives_a_curve_for_each_method(tmp_path):
     options = ["incast-8", "--runs", "100", "--seeds", "1", "--out", tmp_path]
     subprocess.run([sys.executable, SCRIPT, *options], check=True)

@@ -95,7 +95,7 @@ def test_smooth_mode_stays_near_sampled_mode():
     assert 0.6 < min(ratios) <= max(ratios) < 1.1  # it is optimistic
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_stacked_scenarios_of_two_sizes_run_as_they_do_alone():
     wider = difffabric.Scenario(
         difffabric.fabric.star(7), difffabric.Traffic.of(range(1, 7), 0, 1e6), nic="hpcc-ns3"

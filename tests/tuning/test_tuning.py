@@ -143,7 +143,7 @@ def test_a_seed_gives_one_answer_and_a_second_tuning_compiles_no_run(tuned):
         again = tune(incast(), effort=0.2)
     assert again.setting == tuned.setting
     assert again.history.drop(columns="seconds").equals(tuned.history.drop(columns="seconds"))
-    assert not [name for name in seen if "block" in name]
+    assert seen == []
 
 
 def test_descent_alone_improves_on_its_start():
@@ -155,7 +155,7 @@ def test_descent_alone_improves_on_its_start():
     assert np.mean([each["loss"].iloc[-3:] for each in histories]) < 0.9
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_ports_threshold_has_a_slope_only_where_bytes_queue():
     space, objective = Space.of([incast()], knobs=["kmin_kb"], by="port"), Objective.of()
     problem, draws = drawn(incast())
@@ -192,7 +192,7 @@ def test_it_never_advises_slower_unless_asked():
     assert any("worsens" in each and "completion time" in each for each in lifted.reasons)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_an_objective_can_be_a_function_of_the_result():
     def near_600_kb(result):
         return 1 + jnp.log(result.port_mean_kb.max() / 600) ** 2
@@ -243,7 +243,7 @@ def test_retuning_says_whether_a_change_is_worth_making(tuned):
     assert found.what_if.set_index("what_if")["saved"]["no slow links"] > 0.6
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_what_if_shows_that_collisions_are_the_trouble():
     conditions = [Condition(cnp_delay_us=20)]
     found = tune(colliding(), conditions=conditions, judge="worst", **QUICK)
@@ -286,7 +286,7 @@ def test_nothing_on_the_front_is_beaten_in_both_figures():
 
 
 @pytest.mark.parametrize(
-    "law", [pytest.param(law, marks=pytest.mark.thorough) for law in ("dctcp", "timely", "hpcc")]
+    "law", [pytest.param(law, marks=pytest.mark.slow) for law in ("dctcp", "timely", "hpcc")]
 )
 def test_every_law_has_a_front(law):
     scenario = incast().replace(setting=incast().setting.overlaid({"law": law}, incast()))

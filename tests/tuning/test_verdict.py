@@ -124,7 +124,7 @@ def test_a_shorter_change_is_not_bought_with_other_traffics_time():
     assert found.setting.increase_timer_us == 20
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_jobs_time_can_be_the_objective():
     options = {"effort": 0.05, "method": "cma", "conditions": [], "limits": {"job:SAVE": "current"}}
     found = tune(two_jobs(), objective="job:Log-in", **options)

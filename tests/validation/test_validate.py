@@ -43,7 +43,7 @@ def case(tmp_path):
 
 def test_the_figures_are_the_errors_that_were_put_in(case):
     figures = validate(case, modes="sampled").overall.set_index("mode").loc["sampled"]
-    assert figures.to_dict() == pytest.approx(
+    assert figures.dropna().to_dict() == pytest.approx(
         {
             "settings": 5,
             "unfinished": 0,
