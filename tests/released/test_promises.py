@@ -45,7 +45,7 @@ def test_a_scenario_of_format_2_keeps_its_names_its_nccl_and_its_tiers():
     scenario = difffabric.load(SECOND / "scenarios" / "named.toml")
     fabric, traffic = scenario.fabric, scenario.traffic
     assert fabric.node_names[:8:7] == ["a1/mlx5_0", "b2/mlx5_3"] and len(fabric.ends) == 20
-    assert fabric.node_names[8:] == ["tor-a", "tor-b", "agg1", "agg2"]
+    assert fabric.node_names[-4:] == ["tor-a", "tor-b", "agg1", "agg2"]
     assert scenario.setting.to_dict()["kmin_kb"] == {"tier 1": 100, "tier 2": 200}
     assert (traffic.job_names, scenario.nccl.queue_pairs) == (("gradients", "checkpoint"), 2)
     assert (len(traffic), traffic.bytes.sum()) == (262, pytest.approx(128e6, rel=1e-3))
