@@ -1,7 +1,7 @@
 """The message graph, which every kind of traffic becomes."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -40,7 +40,7 @@ class Collective:
         return self.bytes * (2 * share if self.kind == "all-reduce" else share)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Traffic:
     """A message starts at max(`start_us`, the last finish that it waits for + `gap_us`).
 
@@ -59,15 +59,16 @@ class Traffic:
     queue_pair: Int[np.ndarray, " message"]  # which of its pair's queue pairs carries it
     path: Int[np.ndarray, "message switch"]  # padded with NONE; a row of NONE leaves it to ECMP
     ack_path: Int[np.ndarray, "message switch"]
+    # The most unacknowledged payload that its queue pair may have while it is sent; 0 for no bound.
+    window_bytes: Float[np.ndarray, " message"]
+    # The payload rate at which it is sent whatever the rate law says; 0 leaves it to the law.
+    fixed_gbps: Float[np.ndarray, " message"]
     collective: Int[np.ndarray, " message"]  # an index into `collectives`, or NONE
+
+    # Labels, which traffic may lack.
     collectives: tuple[Collective, ...] = ()
     ids: tuple[str, ...] | None = None  # the input's own names for the messages
-    # The most unacknowledged payload that its queue pair may have while it is sent; 0 for no bound.
-    window_bytes: Float[np.ndarray, " message"] = field(default_factory=lambda: np.zeros(()))
-    # The name and the length of each run of messages that belongs to one job; see `named`.
-    job_runs: tuple[tuple[str, int], ...] = ()
-    # The payload rate at which it is sent whatever the rate law says; 0 leaves it to the law.
-    fixed_gbps: Float[np.ndarray, " message"] = field(default_factory=lambda: np.zeros(()))
+    job_runs: tuple[tuple[str, int], ...] = ()  # the name and length of each job's run of messages
     classes: np.ndarray | None = None  # each one's class by name, or "" for the fabric's first
 
     @classmethod

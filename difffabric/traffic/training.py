@@ -48,8 +48,8 @@ class TrainingJob:
     algorithm: Algorithm = "ring"  # of the gradients' all-reduce
     overlap: bool = True  # gradients and parameters move while other layers compute
     buckets: int = 4  # into which a stage cuts them
-    gradient_bytes: float = 2  # Megatron reduces in fp32, which is 4, unless told otherwise
-    sequence_parallel: bool = True  # each tensor-parallel rank passes on only its slice
+    gradient_bytes: float = 4  # Megatron reduces in fp32, unless told otherwise
+    sequence_parallel: bool = False  # each tensor-parallel rank passes on only its slice
     tflops: float = 400  # what a GPU delivers, not its peak
     seed: int = 0
     name: str = "training"

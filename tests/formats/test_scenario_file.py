@@ -347,7 +347,7 @@ def test_a_list_in_python_runs_side_by_side_as_tables_do(read):
     job = traffic.TrainingJob(layers=2, hidden=512, sequence=64).on(star := fabric.star(8))
     built = Scenario(star, [traffic.incast(7, 0, 1e6), job])
     table = '[[traffic]]\nkind = "training"\nlayers = 2\nhidden = 512\nsequence = 64\n'
-    written = read(STAR + INCAST + table)
+    written = read(STAR + INCAST + table + "gradient_bytes = 4")
     assert built.traffic.queue_pair.tolist() == written.traffic.queue_pair.tolist()
     assert [weight for weight, _ in built.phases] == [weight for weight, _ in written.phases] != []
 

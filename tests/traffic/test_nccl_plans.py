@@ -183,6 +183,15 @@ def test_version_2_has_megatrons_fp32_gradients_and_whole_pipeline_sends(tmp_pat
     assert sizes(2, "sequence_parallel = true")[1] == activations / 8
 
 
+def test_a_job_in_python_has_the_defaults_of_version_2(tmp_path):
+    shape = {"layers": 2, "hidden": 512, "sequence": 64, "tensor_parallel": 8}
+    shape["pipeline_parallel"] = 2
+    table = '[[traffic]]\nkind = "training"\n' + "".join(f"{k} = {v}\n" for k, v in shape.items())
+    written = loaded(tmp_path, f"format_version = 2\n{HEAD}{table}")
+    built = TrainingJob(**shape).on(written.fabric, nccl=Nccl())
+    assert built.traffic.bytes.tolist() == written.traffic.bytes.tolist()
+
+
 def test_a_jobs_phases_keep_its_connections():
     job = TrainingJob(layers=8, hidden=8192, sequence=4096, tensor_parallel=8)
     work = job.on(CLUSTER, nccl=RINGS, phase_us=500)

@@ -18,7 +18,9 @@ DEGREE = st.sampled_from([1, 2, 4])
 
 
 def job(**options):
-    return TrainingJob(**{"layers": LAYERS, "hidden": HIDDEN, "sequence": SEQUENCE} | options)
+    """The closed forms below are for gradients of 2 bytes, and sends of one slice a rank."""
+    shape = {"layers": LAYERS, "hidden": HIDDEN, "sequence": SEQUENCE}
+    return TrainingJob(**shape | options, gradient_bytes=2, sequence_parallel=True)
 
 
 def bytes_by_name(traffic):

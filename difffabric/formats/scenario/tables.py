@@ -12,15 +12,14 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from difffabric.errors import InputError, at, unknown
 from difffabric.files import PathLike, read_text, read_toml
-from difffabric.formats.scenario.values import (
-    spelling,
-)
+from difffabric.formats.scenario.values import spelling
 
 Keys = tuple[str | int, ...]
 T = TypeVar("T", bound="Table")
 
 _HEADER = re.compile(r"\s*(\[\[?)\s*([A-Za-z][\w. -]*)\]")
 _KEY = re.compile(r"""\s*["']?([\w -]+?)["']?\s*[=.]""")
+_JOBS_OF_FORMAT_1 = {"gradient_bytes": 2, "sequence_parallel": True}
 _USUAL_SLIPS = {
     "bytes": "size",
     "gbps": "speed",
@@ -47,12 +46,12 @@ class Section:
     lines: Mapping[Keys, int]
     keys: Keys
     values: dict[str, Any]
-    version: int = 1  # of the format: 2 sends collectives as NCCL does, with Megatron's defaults
+    version: int  # of the file's format; `with_explicit_keys` says what it implies
 
     @classmethod
     def read(cls, path: PathLike) -> Self:
         """A file's top level, less its `format_version`."""
-        top = cls(Path(path), _lines(read_text(path)), (), {})._inner((), read_toml(path))
+        top = cls(Path(path), _lines(read_text(path)), (), {}, 1)._inner((), read_toml(path))
         with top.at("format_version"):
             if (version := top.values.pop("format_version", 1)) not in (1, "1", 2, "2"):
                 raise InputError(f"this difffabric reads 1 and 2, not {version!r}; upgrade it")
@@ -75,6 +74,22 @@ class Section:
         if not isinstance(found, list):
             return [self.table(key)]
         return [self._inner((key, place), each) for place, each in enumerate(found)]
+
+    def with_explicit_keys(self, traffic_key: str = "traffic") -> Self:
+        """A file's top level with the keys that its format implies, so that no reader asks which.
+
+        Collectives go as NCCL sends them where there is an `[nccl]` table, which format 2 implies.
+        """
+        if self.version == 2:
+            return replace(self, values={"nccl": {}} | self.values)
+        tables = [
+            _JOBS_OF_FORMAT_1 | each.values
+            if spelling(each.values.get("kind")) == "training"
+            else each.values
+            for each in self.tables(traffic_key)
+        ]
+        is_one = isinstance(self.values.get(traffic_key), dict)
+        return replace(self, values=self.values | {traffic_key: tables[0] if is_one else tables})
 
     def without(self, *keys: str) -> Self:
         return replace(self, values={k: v for k, v in self.values.items() if k not in keys})

@@ -57,7 +57,7 @@ def read_traffic(
     top: Section, fabric: Fabric, key: str = "traffic", ecmp_seed: int = 0, nccl: Nccl | None = None
 ) -> Workload:
     """All the `[[traffic]]` tables of a file: side by side, or `after_previous`."""
-    sections, nccl = top.tables(key), nccl or read_nccl(top)
+    sections, nccl = top.with_explicit_keys(key).tables(key), nccl or read_nccl(top)
     sources = [
         kinds.without_unmodelled(with_ids(section, fabric)).parse_kind(KINDS, FILES)
         for section in sections
@@ -127,8 +127,8 @@ _VARIABLES = [name.removeprefix("NCCL_").lower() for name in (*MODELLED, *LACKIN
 
 
 def read_nccl(top: Section) -> Nccl | None:
-    """None where collectives are plain: in a file of version 1 that has no such table."""
-    if "nccl" not in top.values and top.version == 1:
+    """None where collectives are plain."""
+    if "nccl" not in top.with_explicit_keys().values:
         return None
     section, variables = top.table("nccl"), {}
     written = [key for key in section.values if key not in _OWN_KEYS]

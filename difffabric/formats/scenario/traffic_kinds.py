@@ -43,7 +43,6 @@ Algorithm = Annotated[collectives.Algorithm, Word]
 
 PLACEMENT_KEYS = ("pxn", "queue_pairs", "rounds")
 
-_MEGATRON_DEFAULTS = {"gradient_bytes": 4, "sequence_parallel": False}
 # Keys of real jobs that look like one of ours, and are another thing.
 _UNMODELLED = (  # with the value that turns each off
     (r"context_parallel.*|cp(_size)?|ulysses.*|ring_attention.*", "context parallelism", "1"),
@@ -363,7 +362,6 @@ class Training(Job):
 
     def once(self, fabric: Fabric, section: Section, nccl: Nccl | None) -> Workload:
         options: dict[str, Any] = {"name": self.name} if self.name else {}
-        options |= _MEGATRON_DEFAULTS if section.version > 1 else {}
         job = TrainingJob(**options | self.options("rounds"))
         return job.on(fabric, **self.placement(fabric, nccl))
 
