@@ -17,6 +17,8 @@ from difffabric.formats.text.csv_table import NOTHING, Extra, quantities, read_t
 from difffabric.scenario import Scenario
 from difffabric.units import in_unit
 
+MAX_ROWS = 1_000_000
+
 _BY_GROUP = rf"(?i)({'|'.join(THRESHOLDS)})\.(?!\d+$)(.+)"  # as in `kmin_kb.tier 1`
 _OF_A_CLASS = rf"{CLASS_NAME}\.(?:{'|'.join(CLASS_KNOBS)})"  # as in `storage.weight`
 # Words in the headings of columns that say how a setting did, and of those that say what it is.
@@ -38,6 +40,7 @@ def read_settings(path: PathLike, scenario: Scenario) -> dict[str, Setting]:
         ("setting", "law"),
         further=f"{_BY_GROUP}|{_OF_A_CLASS}",
         bears=_bears,
+        most_rows=MAX_ROWS,
     )
     knobs = [name for name in table.columns if name not in ("setting", "law", "seed")]
     if not ((knobs or "law" in table) and len(table)):

@@ -229,3 +229,9 @@ def test_as_traffic_each_size_runs_once(tmp_path):
     traffic = read_nccl_traffic(tmp_path / "log", star(4))
     assert [each.bytes for each in traffic.collectives] == list(TIMES_US)
     assert traffic.bytes.sum() == 3 * sum(TIMES_US)  # each of 4 ranks sends 3 quarters
+
+
+def test_a_log_of_too_many_lines_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("difffabric.formats.workloads.nccl_logs.MAX_LINES", 5)
+    with pytest.raises(InputError, match="log: the log is over the limit of 5 lines"):
+        read(tmp_path, nccl_output(TIMES_US))

@@ -4,6 +4,7 @@ import copy
 import re
 
 import pytest
+from nic_support import query
 from switch_models import (
     CUMULUS,
     EOS,
@@ -21,6 +22,7 @@ from difffabric import InputError, examples, load
 from difffabric.fabric import TrafficClass
 from difffabric.formats.exports import export
 from difffabric.formats.settings import read_setting, write_setting
+from difffabric.formats.workloads.messages import read_messages
 
 pytestmark = pytest.mark.filterwarnings("ignore::difffabric.errors.InputWarning")
 
@@ -142,3 +144,68 @@ def test_a_mistake_in_a_class_is_named(tmp_path, old, new, said):
     )
     with pytest.raises(InputError, match=said):
         load(path)
+
+
+def test_two_classes_that_a_switch_puts_in_one_queue_are_refused(tmp_path):
+    scenario = with_classes(classes=(*CLASSES, TrafficClass("logs", priority=1)))
+    with pytest.raises(InputError, match=r"storage and logs are both in queue 0.*shared-queue"):
+        running(tmp_path, TWO["cumulus"], scenario)
+
+
+def test_a_class_that_the_switches_give_no_weight_beside_others_has_a_caution(tmp_path):
+    said = "but not storage, so it keeps the scenario's 1"
+    assert said in running(tmp_path, NXOS, with_classes()).cautions[-1]
+    assert said not in "".join(running(tmp_path, TWO["nxos"], with_classes()).cautions)
+
+
+def test_a_plan_says_what_each_class_should_show(tmp_path):
+    before = running(tmp_path, TWO["eos"], with_classes())
+    setting = before.setting.replace(**{"storage.kmin_kb": 400, "storage.weight": 30})
+    steps = export(before, setting, "eos").steps
+    assert "class training should mark from about 200,000 B" in steps
+    assert "class storage should mark from about 400,000 B" in steps
+    assert "Queue 0 should have a weight of 25" in steps
+
+
+def test_thresholds_that_cross_on_a_faster_port_are_refused_with_their_class(tmp_path):
+    before = running(tmp_path, TWO["eos"], with_classes(cabled("Ethernet{}")))
+    with pytest.raises(
+        InputError, match=r"^the class storage: kmin_kb = 1600 is above kmax_kb = 1000"
+    ):
+        export(before, before.setting.replace(**{"storage.kmin_kb": 400}), "eos")
+
+
+def test_one_switchs_thresholds_of_a_later_class_do_not_spread_to_unseen_switches(tmp_path):
+    before = running(tmp_path, TWO["eos"], with_classes(cabled("Ethernet{}")))
+    plan = export(before, before.setting.replace(**{"storage.pmax": 0.5}), "eos")
+    own, *others = plan.files.values()
+    assert "max-mark-probability 50" in own and others
+    assert all("storage.kmin_kb, storage.kmax_kb to keep" in each for each in others)
+
+
+@pytest.mark.parametrize(
+    ("dump", "row"),
+    [
+        (query(ROCE_CC_PRIO_MASK_P1=0b1000), "ROCE_CC_PRIO_MASK"),
+        ("roce_rp/enable/3:1\nroce_rp/enable/0:0", "roce_rp/enable/0"),
+    ],
+)
+def test_dcqcn_for_only_some_of_the_classes_is_refused(tmp_path, dump, row):
+    with pytest.raises(InputError, match=f"{row} has DCQCN on for priority 3 and off for 0"):
+        running(tmp_path, dump, with_classes())
+    running(tmp_path, dump)
+    running(tmp_path, query(ROCE_CC_PRIO_MASK_P1=0b1001), with_classes())
+
+
+def classes_of(folder, cells, fabric):
+    (folder / "m.csv").write_text("src,dst,bytes,class\n" + "".join(f"0,1,5,{c}\n" for c in cells))
+    return read_messages(folder / "m.csv", fabric).class_on(fabric).tolist()
+
+
+def test_a_column_of_classes_may_mix_names_priorities_and_empty_cells(tmp_path):
+    fabric = with_classes().fabric
+    assert classes_of(tmp_path, ["0", "", "Storage", "3"], fabric) == [1, 0, 1, 0]
+    with pytest.raises(InputError, match="line 3: class: the fabric has no class '5'"):
+        classes_of(tmp_path, ["3", "5"], fabric)
+    with pytest.raises(InputError, match="did you mean 'storage'"):
+        classes_of(tmp_path, ["storag"], fabric)

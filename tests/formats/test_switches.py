@@ -525,3 +525,27 @@ def test_junos_in_braces_reads_as_its_set_commands(tmp_path):
 def test_what_cannot_be_read_is_refused(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         running(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("text", "typed"),
+    [
+        (EOS, "qos profile roce\n   tx-queue 3\n      no random-detect ecn\n"),
+        (EOS, f"qos profile roce\n   tx-queue 3\n      no random-detect ecn {MARKING}\n"),
+        (EOS, "qos profile roce\n   no tx-queue 3\n"),
+        (
+            NXOS,
+            "policy-map type queuing out\n  class type queuing c-out-8q-q3\n    no random-detect\n",
+        ),
+    ],
+)
+def test_no_takes_back_earlier_marking_until_it_is_typed_again(tmp_path, text, typed):
+    assert thresholds(running(tmp_path, text + typed))[0] * 1000 > STAR.fabric.buffer_bytes
+    assert thresholds(running(tmp_path, text + typed + text)) == [200, 1000, 0.1]
+
+
+@pytest.mark.parametrize("typed", ["priority-flow-control", "priority-flow-control priority 3"])
+def test_no_takes_back_pfc_until_it_is_typed_again(tmp_path, typed):
+    text = f"{EOS}qos profile roce\n   no {typed}\n"
+    assert not running(tmp_path, text).fabric.classes[0].lossless
+    assert running(tmp_path, text + EOS).fabric.classes[0].lossless

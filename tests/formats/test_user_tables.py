@@ -259,3 +259,9 @@ def test_pfcs_share_is_written_as_any_share_is(saved, written, share):
     traffic = [{{kind = "incast", size = "1 MB"}}]
     """
     assert difffabric.load(saved(text, "s.toml")).fabric.pfc.share == share
+
+
+def test_a_table_of_too_many_settings_is_refused(saved, monkeypatch):
+    monkeypatch.setattr("difffabric.formats.settings_table.MAX_ROWS", 2)
+    with pytest.raises(InputError, match="over the limit of 2 rows"):
+        read_settings(saved("kmin_kb\n100\n200\n300\n"), difffabric.load("incast"))

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pandas as pd
 
-from difffabric.errors import InputError, at
-from difffabric.fabric.classes import class_name
+from difffabric.errors import InputError, at, meant
+from difffabric.fabric.classes import class_name, priority_name
 from difffabric.fabric.topology import MAX_NODES, Fabric
 from difffabric.files import PathLike
 from difffabric.formats.scenario.names import nodes_named
@@ -118,17 +118,31 @@ def read_messages(path: PathLike, fabric: Fabric | None = None) -> Traffic:
 def _in_classes(traffic: Traffic, table: pd.DataFrame, fabric: Fabric | None) -> Traffic:
     """By priority, or by name. A fabric of one class takes any one name for its own."""
     cells = without_point(table["class"])
-    if cells.str.fullmatch(r"\d").all():
-        with at(table.attrs["path"]):
-            return traffic.by_priority(cells.to_numpy(int), fabric)
-    names = {c: "" if re.fullmatch(NOTHING, c) else class_name(c) for c in cells.unique()}
+    if cells.nunique() == 1 and re.fullmatch(r"\d", cells.iloc[0]):
+        return traffic.by_priority(cells.to_numpy(int), fabric)
+    names = {cell: _class_in(cell) for cell in cells.unique()}
     if len({*names.values()}) == 1 and not (fabric and fabric.classes[1:]):
         return traffic
-    for line, cell in cells.drop_duplicates().items() if fabric else ():
-        with at(table.attrs["path"], line, "class"):
-            if fabric and names[cell] not in ("", *fabric.class_names):
-                raise InputError(f"the fabric has no class {cell!r}; add a [[fabric.class]]")
-    return traffic.replace(classes=cells.map(names).to_numpy(object))
+    traffic = traffic.replace(classes=cells.map(names).to_numpy(object))
+    if fabric:
+        _check_classes(table, cells.drop_duplicates(), traffic.with_its_priorities(fabric))
+    return traffic
+
+
+def _class_in(cell: str) -> str:
+    if re.fullmatch(NOTHING, cell):
+        return ""
+    return priority_name(int(cell)) if re.fullmatch(r"\d", cell) else class_name(cell)
+
+
+def _check_classes(table: pd.DataFrame, cells: pd.Series, fabric: Fabric) -> None:
+    priorities = [each.priority for each in fabric.classes if each.priority is not None]
+    for line, cell in cells.items():
+        if _class_in(cell) not in ("", *fabric.class_names, *map(priority_name, priorities)):
+            near = meant(class_name(cell), fabric.class_names)
+            fix = f"did you mean {near!r}?" if near else "add a [[fabric.class]]"
+            with at(table.attrs["path"], line, "class"):
+                raise InputError(f"the fabric has no class {cell!r}; {fix}")
 
 
 def _bears(extra: Extra) -> bool:

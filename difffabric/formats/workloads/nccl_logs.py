@@ -19,6 +19,8 @@ from difffabric.traffic.nccl import KINDS
 from difffabric.units import number
 from difffabric.unmodelled import not_modelled
 
+MAX_LINES = 2_000_000
+
 _TYPE = r"(?:b?float\w*|half|double|u?int\d+|f8e\w+|fp8\w*)"
 _COUNT = r'\d[\d,]{0,24}["\t ;,]++'
 _ROW = re.compile(rf"""(?im)(?<![^\s":\]>)|]){_COUNT}{_COUNT}{_TYPE}\b""")
@@ -78,6 +80,9 @@ def _read_tests(path: PathLike) -> list[_Test]:
     text = read_text(path)
     if _JSON.match(text):
         return [_from_json(path)]
+    with at(path):
+        if text.count("\n") > MAX_LINES:
+            raise InputError(f"the log is over the limit of {MAX_LINES:,} lines; split it")
     tests = [_Test(1)]
     for line, content in _lines(text):
         test, opening, rank = tests[-1], _OPENING.search(content), _RANK.search(content)

@@ -1,6 +1,7 @@
 """NICs' dumps as a scenario's knobs and behaviours. What the model lacks is refused."""
 
 from collections.abc import Callable, Sequence
+from itertools import product
 from pathlib import Path
 from statistics import multimode
 from typing import Any
@@ -84,6 +85,7 @@ def with_behaviours(scenario: Scenario, earlier: Scenario) -> Scenario:
     for port in nics.ports:
         if _is_on("rp", priority)(port) is not False:
             nics.refuse_rows(port)
+        nics.refuse_unlike_classes(port, priority)
     changes["cnp_gap"] = nics.for_all(_cnp_gap, "roce_cc_cnp_moderation") or scenario.nic.cnp_gap
     shares, was = nics.cnps_share_class(priority), _priority(earlier)
     before = (port for dump in _sources(earlier, Dump) for port in dump.ports)
@@ -174,6 +176,22 @@ class _Nics:
         for row, (modelled, cause) in _MODELLED.items():
             if row in port.held and port.held[row] not in modelled and self._bears(row, port):
                 self.refuse(port, row, f"= {port.held[row]} {cause}")
+
+    def refuse_unlike_classes(self, port: Port, priority: int) -> None:
+        """In the model a NIC runs DCQCN for all classes, or for none."""
+        for own, point in product(self.scenario.fabric.classes[1:], ("rp", "np")):
+            if own.priority is None:
+                continue
+            first, later = (_is_on(point, each)(port) for each in (priority, own.priority))
+            if {first, later} == {True, False}:
+                row = f"roce_{point}/enable/{own.priority}"
+                on, off = (priority, own.priority) if first else (own.priority, priority)
+                self.refuse(
+                    port,
+                    row if row in port.held else "roce_cc_prio_mask",
+                    f"has DCQCN on for priority {on} and off for {off}, "
+                    "and the model has it alike for all classes",
+                )
 
     def _bears(self, row: str, port: Port) -> bool:
         held, fabric = port.held, self.scenario.fabric

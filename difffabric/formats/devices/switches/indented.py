@@ -4,6 +4,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -38,6 +39,45 @@ _MICROSECONDS = {"microseconds": 1, "milliseconds": 1000, "us": 1, "ms": 1000}
 _ETHERNET = r"(?i:e(?:t|th|thernet)? ?)\d[\d/]*"
 _HOSTNAME = r"(?:hostname|switchname) (\S+)"
 _MAX_DEPTH = 64
+_MAX_WORDS = 32  # of a line, that a `no` is compared with one by one
+
+
+class _Entered:
+    """Lines that are typed in turn. `no WORDS` takes back its mode's earlier lines that begin so.
+
+    The `no` is a statement too, since it may turn a default off, as `no priority` does.
+    """
+
+    def __init__(self, replaceable: re.Pattern[str]) -> None:
+        self._replaceable = replaceable
+        self._lines: dict[Key, tuple[int, str]] = {}  # each with its turn
+        self._undone: dict[Key, dict[str, int]] = {}  # by mode and words, the turn of their `no`
+        self._turn = 0
+
+    def add(self, mode: Key, line: str) -> None:
+        self._turn += 1
+        if line.startswith("no "):
+            self._undone.setdefault(mode, {})[self._name(line[3:])] = self._turn
+        key = (*mode, self._name(line))
+        if key in self._lines and self._is_undone(key):
+            del self._lines[key]  # so that it now follows its `no`, and prevails
+        self._lines[key] = self._turn, line
+
+    def statements(self) -> Statements:
+        return {key: line for key, (_, line) in self._lines.items() if not self._is_undone(key)}
+
+    def _name(self, line: str) -> str:
+        return match[0] if (match := self._replaceable.match(line)) else line
+
+    def _is_undone(self, key: Key) -> bool:
+        """By a `no` of its own, or of a mode that holds it."""
+        turn, _ = self._lines[key]
+        for depth, name in enumerate(key):
+            if undone := self._undone.get(key[:depth]):
+                beginnings = accumulate(name.split(maxsplit=_MAX_WORDS), "{} {}".format)
+                if any(undone.get(words, 0) > turn for words in beginnings):
+                    return True
+        return False
 
 
 class Indented(Switch):
@@ -55,7 +95,7 @@ class Indented(Switch):
 
     @classmethod
     def read(cls, path: PathLike) -> Self:
-        statements: Statements = {}
+        entered = _Entered(cls.replaceable)
         modes: list[tuple[int, list[str]]] = []  # an interface range is several modes at once
         whole, count = configuration_text(path), 0
         for line, text in enumerate(whole.expandtabs(4).split("\n"), start=1):
@@ -74,10 +114,11 @@ class Indented(Switch):
                     lines = [f"interface {port}" for port in ports]
             inner = tuple(names[0] for _, names in modes[1:])
             for mode in [(top, *inner) for top in modes[0][1]] if modes else [()]:
-                statements |= {(*mode, (cls.replaceable.match(x) or [x])[0]): x for x in lines}
+                for each in lines:
+                    entered.add(mode, each)
             modes.append((depth, lines))
             check_size(count := count + len(modes[0][1]))
-        switch = cls(statements, str(path), is_excerpt=is_ours(whole))
+        switch = cls(entered.statements(), str(path), is_excerpt=is_ours(whole))
         check_one_switch(switch.matches((), _HOSTNAME))
         return switch
 

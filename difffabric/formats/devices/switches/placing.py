@@ -110,6 +110,11 @@ class Reading:
             for name, place in self.switch.profiles().items()
         ]
 
+    @property
+    def queues_of_ports(self) -> list[Queue]:
+        """Less those that only stand for a profile."""
+        return [queue for queue in self.in_run if queue.port or self.switch.has_default_port]
+
     def check(self) -> None:
         switch = self.switch
         if not self.in_run or (switch.is_excerpt and not switch.profiles()):

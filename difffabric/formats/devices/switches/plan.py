@@ -43,6 +43,7 @@ class _Marking(NamedTuple):
 
     by_port: ByPort
     target: Target
+    name: str = ""  # the class's; empty if the fabric has only one
 
 
 def switch_plans(
@@ -62,7 +63,8 @@ def switch_plans(
     known, plans = placed(switches, fabric), []
     given = [each for each in known if isinstance(each.switch, system)]
     target = replace(target, priority=scenario.priority)
-    markings = [_Marking(by_port, target), *_later_classes(scenario, setting, target)]
+    first = fabric.class_names[0] if fabric.classes[1:] else ""
+    markings = [_Marking(by_port, target, first), *_later_classes(scenario, setting, target)]
     weights = _weights(scenario, setting, target)
     for each in given:
         with at(each.switch.source):
@@ -73,7 +75,9 @@ def switch_plans(
     if not (given or rest):
         raise InputError(f"the switches run {known[0].switch.system}, not {system.system}")
     if not given or any(each.node is not None for each in given):
-        if known and rest and (lacking := _unasked(target)):
+        lacking = _unasked(target)
+        lacking += [f"{each.name}.{k}" for each in markings[1:] for k in _unasked(each.target)]
+        if known and rest and lacking:
             return [*plans, _held_back(system({}), [fabric.node_names[n] for n in rest], lacking)]
         return plans + _for_unknown(system({}), rest, fabric, markings, weights)
     if len(given) < len(nodes):
@@ -89,11 +93,12 @@ def _later_classes(scenario: Scenario, setting: Setting, target: Target) -> Iter
     for each in scenario.fabric.classes[1:]:
         if knobs := [name for name in THRESHOLDS if f"{each.name}.{name}" in target.knobs]:
             by_port = thresholds.of_class(scenario, setting, each.name)
-            own = Setting.from_dict(thresholds.from_ports(by_port, scenario))
+            with at(f"the class {each.name}"):
+                own = Setting.from_dict(thresholds.from_ports(by_port, scenario))
             profiles = thresholds.port_profiles(scenario, own).items()
             group = f"Q{_priority(each)}"
             named = {port: p._replace(group=f"{group} {p.group}".strip()) for port, p in profiles}
-            yield _Marking(named, Target(priority=each.priority, knobs=knobs))
+            yield _Marking(named, Target(priority=each.priority, knobs=knobs), each.name)
 
 
 def _weights(scenario: Scenario, setting: Setting, target: Target) -> dict[int, float]:
@@ -117,20 +122,23 @@ def _for_configuration(
     where: Placed, fabric: Fabric, markings: Sequence[_Marking], weights: dict[int, float]
 ) -> Plan:
     switch, subject = where.switch, where.switch.hostname or f"the switch of {where.file}"
-    notes, outcomes, changed = [f"For {subject}."], list[Profile](), where
+    notes, expected, changed = [f"For {subject}."], list[str](), where
     if priorities := switch.lossless():
         notes.append(f"Its lossless priorities are {', '.join(map(str, priorities))}.")
     for marking in markings:
         new, more, shown = _with_marking(changed, fabric, marking)
         changed = replace(where, switch=replace(switch, statements=new))
-        notes, outcomes = notes + more, outcomes + shown
-    old, new = switch.statements, _with_weights(changed, weights) if weights else new
+        notes, expected = notes + more, expected + _expected(marking, shown)
+    if weights:
+        new, shown_weights = _with_weights(changed, weights)
+        expected += shown_weights
+    old = switch.statements
     return Plan(
         name=where.name if where.node is None else fabric.node_names[where.node],
         subject=subject,
         save=switch.save,
         apply=switch.commands(old, new, notes),
-        verify=_verify(switch, outcomes),
+        verify=_verify(switch, expected),
         way_back=switch.commands(new, old, [f"Back to {where.file}, for {subject}."]),
         saved_as=switch.saved_as,
     )
@@ -140,7 +148,7 @@ def _with_marking(
     where: Placed, fabric: Fabric, marking: _Marking
 ) -> tuple[Statements, list[str], list[Profile]]:
     """The configuration with one class's new thresholds; notes on it; and what should then show."""
-    (by_port, target), switch, notes = marking, where.switch, []
+    (by_port, target, _), switch, notes = marking, where.switch, []
     choices = sorted({by_port[port] for port in where.ports} or set(by_port.values()))
     wanted, unbound = _wanted(where, fabric, by_port, choices, target)
     moving = any(change != KEEP for _, change in wanted)
@@ -157,8 +165,11 @@ def _with_marking(
     return new, notes, _outcomes(switch, wanted, fabric) + unbound
 
 
-def _with_weights(where: Placed, weights: dict[int, float]) -> Statements:
-    """The classes' queues keep their sum, so that the port's other queues keep their shares."""
+def _with_weights(where: Placed, weights: dict[int, float]) -> tuple[Statements, list[str]]:
+    """The configuration with new weights, and what should then show.
+
+    The classes' queues keep their sum, so that the port's other queues keep their shares.
+    """
     switch, wanted = where.switch, []
     for port in where.cabled.values() or where.roce_ports:
         queues = [switch.queues(port, switch.queue_of(port, each))[0] for each in weights]
@@ -174,7 +185,8 @@ def _with_weights(where: Placed, weights: dict[int, float]) -> Statements:
         wanted += [
             (q, weight) for q, weight, was in zip(queues, new, old, strict=True) if weight != was
         ]
-    return switch.weighted(wanted)
+    shown = sorted({(queue.number, weight) for queue, weight in wanted})
+    return switch.weighted(wanted), [f"Queue {n} should have a weight of {w}." for n, w in shown]
 
 
 def _whole_parts(weights: Sequence[float], total: int) -> list[int]:
@@ -307,14 +319,18 @@ def _outcomes(switch: Switch, wanted: Wanted, fabric: Fabric) -> list[Profile]:
     ]
 
 
-def _verify(switch: Switch, profiles: Sequence[Profile]) -> list[str]:
-    """The commands, and what they should show."""
-    expected = [
-        f"At {gbps:g} Gb/s{f' ({group})' * bool(group)}, RoCE's queues should mark from about "
+def _expected(marking: _Marking, profiles: Sequence[Profile]) -> list[str]:
+    queues = f"the queues of the class {marking.name}" if marking.name else "RoCE's queues"
+    return [
+        f"At {gbps:g} Gb/s{f' ({group})' * bool(group)}, {queues} should mark from about "
         f"{1000 * ecn.kmin_kb:,.0f} B to {1000 * ecn.kmax_kb:,.0f} B, up to {ecn.pmax:.0%}."
         for gbps, group, ecn in sorted(set(profiles))
         if ecn != NEVER
     ]
+
+
+def _verify(switch: Switch, expected: Sequence[str]) -> list[str]:
+    """What should show, and the commands that show it."""
     return [*(comment(each, switch.mark) for each in expected), *switch.verify]
 
 
@@ -343,16 +359,16 @@ def _for_unknown(
         alike[tuple(each[node] for each in by_class)].append(fabric.node_names[node])
     plans = []
     for ports_by_class, names in alike.items():
-        new, notes = Statements(), [f"For {some(names)}."]
-        for ports, (_, target) in zip(ports_by_class, markings, strict=True):
-            new, more = _with_unseen(replace(blank, statements=new), ports, fabric, target)
+        new, notes, expected = Statements(), [f"For {some(names)}."], []
+        for ports, marking in zip(ports_by_class, markings, strict=True):
+            new, more = _with_unseen(replace(blank, statements=new), ports, fabric, marking.target)
             notes += more
+            expected += _expected(marking, [profile for _, profile in ports])
         if weights:
             shares = zip(weights, _whole_parts([*weights.values()], 100), strict=True)
             said = ", ".join(f"{percent}% for queue {number}" for number, percent in shares)
             notes.append(f"By hand, divide the weight that these queues have: {said}.")
-        profiles = [profile for ports in ports_by_class for _, profile in ports]
-        apply, verify = blank.commands({}, new, [*dict.fromkeys(notes)]), _verify(blank, profiles)
+        apply, verify = blank.commands({}, new, [*dict.fromkeys(notes)]), _verify(blank, expected)
         plans.append(Plan(names[0], some(names), blank.save, apply, verify, {}, blank.saved_as))
     return plans
 

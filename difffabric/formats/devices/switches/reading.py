@@ -58,6 +58,7 @@ def with_switches(scenario: Scenario, switches: Sequence[Switch]) -> Scenario:
         )
     known = [each.where for each in readings]
     later = {own.name: _checked(known, fabric, own.priority) for own in fabric.classes[1:]}
+    _refuse_shared_queues(fabric, [readings, *later.values()])
     fabric = fabric.replace(classes=_classes([readings, *later.values()], scenario, cautions))
     fabric = _with_pfc(
         fabric, readings, said(pausing_of), said(headroom_of), said(pool_of), said(watchdog_of)
@@ -117,18 +118,28 @@ def _class_knobs(scenario: Scenario, name: str, said: dict[int, Ecn]) -> dict[st
     return {f"{name}.{knob}": scenario.class_threshold(knob, each) for knob, each in columns}
 
 
+def _refuse_shared_queues(fabric: Fabric, by_class: list[list[Reading]]) -> None:
+    """A switch may map several priorities to one queue. In the model each class has its own."""
+    for of_switch in zip(*by_class, strict=True):
+        owners: dict[tuple[str, int], str] = {}
+        for name, reading in zip(fabric.class_names, of_switch, strict=True):
+            for port, number, *_ in reading.queues_of_ports:
+                if (other := owners.setdefault((port, number), name)) != name:
+                    of_switch[0].refuse(
+                        "shared-queue",
+                        f"the classes {other} and {name} are both in queue {number}",
+                        "make them one class, or map their priorities to two queues",
+                    )
+
+
 def _classes(
     by_class: list[list[Reading]], scenario: Scenario, cautions: list[str]
 ) -> tuple[TrafficClass, ...]:
     """The fabric's classes, each as the switches treat it. They must all treat it alike."""
     classes: list[TrafficClass] = []
+    weights: dict[str, float | None] = {}
     for own, readings in zip(scenario.fabric.classes, by_class, strict=True):
-        queues = [
-            (each.switch, queue)
-            for each in readings
-            for queue in each.in_run
-            if queue.port or each.switch.has_default_port
-        ]
+        queues = [(each.switch, queue) for each in readings for queue in each.queues_of_ports]
         one = partial(_one_value, own.name, readings[0])
         kinds = set().union(*(each.is_lossless() for each in readings))
         own = replace(own, lossless=one("lossy", "PFC", kinds, own.lossless))
@@ -138,6 +149,7 @@ def _classes(
             cautions.append(_assumed_of_loss(own, scenario.nic, shares <= {None}))
         if len(by_class) > 1:
             weight = one("weight", "weight", {s.weight(q) for s, q in queues}, None)
+            weights[own.name] = weight
             if weight is not None:
                 weight = 1 if (strict := weight == math.inf) else max(weight, 0.01)
                 own = replace(own, weight=weight, strict=strict)
@@ -146,6 +158,13 @@ def _classes(
             if shares != {each.pfc(queue).share for each in by_class[0] for queue in each.in_run}:
                 own = replace(own, pause_share=one("pfc", "PFC threshold", shares, own.pause_share))
         classes.append(own)
+    if {*weights.values()} - {None, math.inf}:
+        cautions += [
+            f"The switches give some classes a weight, but not {each.name}, so it keeps the "
+            f"scenario's {each.weight:g}: give it a `weight` on the same scale."
+            for each in classes
+            if weights[each.name] is None and not each.strict
+        ]
     return tuple(classes)
 
 
