@@ -22,6 +22,9 @@ from difffabric.scenario import MAX_TIME_US
 from difffabric.units import natural, number, time_us
 from difffabric.unmodelled import ignoring, is_ignored, not_modelled
 
+T = TypeVar("T")
+
+# What the simulator calls each law and its knobs.
 CC_MODES = {"dcqcn": 1, "hpcc": 3, "timely": 7, "dctcp": 8}
 
 _EVERY_LAW = {"MIN_RATE": "min_rate_mbps", "HAS_WIN": "window"}
@@ -47,19 +50,11 @@ KNOB_KEYS = {
         **_EVERY_LAW,
     },
 }
-# TIMELY's constants have no key in a config. ns-3 takes them from the environment, times in ns.
-_ATTRIBUTES = {
-    "rtt_gain": "TimelyAlpha",
-    "beta": "TimelyBeta",
-    "t_low_us": "TimelyTLow",
-    "t_high_us": "TimelyTHigh",
-    "min_rtt_us": "TimelyMinRtt",
-}
 
 MAP_KEYS = dict(zip(("KMIN_MAP", "KMAX_MAP", "PMAX_MAP"), THRESHOLDS, strict=True))
 
 # What HPCC's simulator takes for a key that a config leaves out.
-DEFAULTS = {
+_DEFAULTS = {
     "CC_MODE": "1",
     "ENABLE_QCN": "1",
     "ALPHA_RESUME_INTERVAL": "55",
@@ -83,71 +78,35 @@ DEFAULTS = {
     "FAST_REACT": "1",
 }
 # The only value of each key that is modelled, and what any other asks for.
-MODELLED = {
+_MODELLED = {
     "RATE_BOUND": (1, "senders that ignore their rate"),
     "ENABLE_PFC": (1, "the way in which that simulator drops"),
     "ENABLE_IRN": (0, "IRN's loss recovery"),
     "LB_MODE": (0, "load balancing other than ECMP"),
     "NIC_TOTAL_PAUSE_TIME": (0, "a NIC that pauses itself"),
 }
-MODELLED_OF_HPCC = {
+_MODELLED_OF_HPCC = {
     "MULTI_RATE": (0, "a rate for each hop"),
     "SAMPLE_FEEDBACK": (0, "feedback only from hops that queue"),
 }
-STOP = "SIMULATOR_STOP_TIME"
-READ = {*KNOB_KEYS["dcqcn"], *MAP_KEYS, *DEFAULTS, *MODELLED, *MODELLED_OF_HPCC}
-READ |= {STOP, "TOPOLOGY_FILE", "FLOW_FILE"}
+_STOP = "SIMULATOR_STOP_TIME"
+_READ = {*KNOB_KEYS["dcqcn"], *MAP_KEYS, *_DEFAULTS, *_MODELLED, *_MODELLED_OF_HPCC}
+_READ |= {_STOP, "TOPOLOGY_FILE", "FLOW_FILE"}
 # Keys of ns3-rdma, from which HPCC's simulator grew, that HPCC's dropped.
-NS3_RDMA = {"KMIN", "KMAX", "PMAX", "CNP_INTERVAL", "BYTE_COUNTER", "APP_START_TIME"}
+_NS3_RDMA = {"KMIN", "KMAX", "PMAX", "CNP_INTERVAL", "BYTE_COUNTER", "APP_START_TIME"}
 # Those of what a run records, of a mode that is refused by its own key, or that ns-3 does not use.
-HARMLESS = re.compile(
+_HARMLESS = re.compile(
     r"(.*_)?(MON|MONITOR|MONITORING|OUTPUT|TRACE|TRACING|LOG|PRINT|DEBUG|VERBOSE|ANIM)(_.*)?"
     r"|.*_INPUT_FILE|(L2|PINT|CONWEAVE|FLOWGEN|DCTCP)_.*|USE_DYNAMIC_PFC_THRESHOLD"
     r"|INT_MULTI|PAUSE_TIME|DATA_RATE|LINK_DELAY|RANDOM_SEED|LOAD"
 )
 
-T = TypeVar("T")
-
-
 _ALGORITHMS = {mode: law.upper() for law, mode in CC_MODES.items()} | {10: "HPCC-PINT"}
 _LINK_DOWN_FROM_S = 2  # ns-3 counts a link's failure from this time
 
 
-def attribute_defaults(setting: Setting) -> str:
-    """`NS_ATTRIBUTE_DEFAULT` for the knobs that no config holds, if they are not ns-3's own."""
-    values = setting.to_dict()
-    return ";".join(
-        f"ns3::RdmaHw::{attribute}={round(1000 * value) if name.endswith('_us') else value}"
-        for name, attribute in _ATTRIBUTES.items()
-        if setting.law == "timely" and (value := values[name]) != EVERY_KNOB[name].default
-    )
-
-
-def read_map(text: str) -> dict[float, float]:
-    """The count rules, as it does in ns-3."""
-    count, *pairs = with_units(text.split()) or [""]
-    if not 0 < 2 * natural(count) <= len(pairs):
-        raise InputError(f"it counts {count} speeds, but has {len(pairs) // 2} `rate value` pairs")
-    return {rate_gbps(pairs[2 * i]): number(pairs[2 * i + 1]) for i in range(natural(count))}
-
-
-def with_speeds(key: str, given: dict[float, float], speeds: list[float]) -> dict[float, float]:
-    """The map with any other of these speeds, scaled from the nearest that it has."""
-
-    def guess(gbps: float) -> float:
-        near = min(given, key=lambda each: abs(each - gbps))
-        return given[near] if key == "PMAX_MAP" else round(given[near] * gbps / near)
-
-    return {gbps: guess(gbps) for gbps in speeds} | given
-
-
-def map_line(key: str, by_gbps: dict[float, float]) -> str:
-    pairs = (f"{gbps * 1e9:.0f} {value:.12g}" for gbps, value in sorted(by_gbps.items()))
-    return f"{key} {len(by_gbps)} {' '.join(pairs)}"
-
-
 def is_config(text: str) -> bool:
-    return re.search(rf"^[^\w\n]*+({'|'.join(READ)})\b", text, re.I | re.M) is not None
+    return re.search(rf"^[^\w\n]*+({'|'.join(_READ)})\b", text, re.I | re.M) is not None
 
 
 class Config:
@@ -155,18 +114,18 @@ class Config:
 
     def __init__(self, path: PathLike, as_dcqcn: bool = False) -> None:
         self.path, self._as_dcqcn = Path(path), as_dcqcn
-        self.rows = {key: Row(0, [value]) for key, value in DEFAULTS.items()}
+        self.rows = {key: Row(0, [value]) for key, value in _DEFAULTS.items()}
         rows = []
         for line, fields in read_rows(path):
             key, *glued = re.split("[=:]", fields[0], maxsplit=1)
             values = [each for each in (*glued, *fields[1:]) if each not in ("", "=", ":")]
             rows.append((key.upper(), Row(line, values)))
         self._refuse_ns3_rdma(dict(rows))
-        self.rows |= {key: row for key, row in rows if key in READ}
-        self._others = {key: row for key, row in rows if key not in READ}
+        self.rows |= {key: row for key, row in rows if key in _READ}
+        self._others = {key: row for key, row in rows if key not in _READ}
 
     def _refuse_ns3_rdma(self, rows: dict[str, Row]) -> None:
-        theirs = [key for key in rows if key in NS3_RDMA]
+        theirs = [key for key in rows if key in _NS3_RDMA]
         if theirs and not rows.keys() & MAP_KEYS:
             with at(self.path, rows[theirs[0]].line):
                 raise InputError(
@@ -208,7 +167,7 @@ class Config:
         return ("Without HAS_WIN 1 and VAR_WIN 1, HPCC queues more in ns-3 than is forecast.",)
 
     def _refuse_the_unmodelled(self, law: str) -> None:
-        demands = MODELLED | (MODELLED_OF_HPCC if law == "hpcc" else {})
+        demands = _MODELLED | (_MODELLED_OF_HPCC if law == "hpcc" else {})
         loss = "ERROR_RATE_PER_LINK"
         self.value(loss, lambda text: refuse_loss(loss, number(text)))
         for key in [key for key in demands if key in self.rows]:
@@ -224,7 +183,7 @@ class Config:
                 not_modelled(key, "only an ACK for every packet is modelled", f"set {key} 1")
         for key, row in self._others.items():
             if _may_bear(key, row.fields):
-                near = meant(key, READ)
+                near = meant(key, _READ)
                 with at(self.path, row.line):
                     cause = f"the key {key[:60]!r} is unknown, and may change ns-3's run"
                     not_modelled(key, cause, f"write {near} if you meant that" if near else "")
@@ -253,12 +212,12 @@ class Config:
 
     def limit_us(self, origin_s: float) -> float | None:
         """When the run stops, counted from the first flow's start. Over an hour means never."""
-        if STOP not in self.rows:
+        if _STOP not in self.rows:
             return None
-        limit_us = round(self.value(STOP, lambda text: time_us(text, "s")) - origin_s * 1e6, 4)
+        limit_us = round(self.value(_STOP, lambda text: time_us(text, "s")) - origin_s * 1e6, 4)
         if limit_us <= 0:
-            with at(self.path, self.rows[STOP].line):
-                raise InputError(f"{STOP} is not after the first flow's start, at {origin_s:g} s")
+            with at(self.path, self.rows[_STOP].line):
+                raise InputError(f"{_STOP} is not after the first flow's start, at {origin_s:g} s")
         return limit_us if limit_us <= MAX_TIME_US else None
 
     def with_link_down(self, fabric: Fabric, origin_s: float) -> Fabric:
@@ -321,10 +280,12 @@ class Config:
         self, speeds: list[float], fabric: Fabric, preset: dict[str, Any]
     ) -> dict[float, thresholds.Ecn]:
         maps = {
-            key: self.value(key, read_map) if key in self.rows else {fabric.host_gbps: preset[name]}
+            key: self.value(key, _read_map)
+            if key in self.rows
+            else {fabric.host_gbps: preset[name]}
             for key, name in MAP_KEYS.items()
         }
-        whole = {key: with_speeds(key, given, speeds) for key, given in maps.items()}
+        whole = {key: _with_speeds(key, given, speeds) for key, given in maps.items()}
         if lacking := [key for key in maps if key in self.rows and whole[key] != maps[key]]:
             absent = sorted({gbps for key in lacking for gbps in speeds if gbps not in maps[key]})
             lines = "".join(f"\n  {map_line(key, whole[key])}" for key in lacking)
@@ -341,10 +302,33 @@ def _may_bear(key: str, values: list[str]) -> bool:
     """ns-3 skips words that it does not know, so a config may hold prose. A fork's key is none."""
     has_values = values if "_" in key else re.fullmatch(r"[\d.]+", " ".join(values))
     is_key = re.fullmatch(r"[A-Z]\w*", key) and has_values
-    is_off = re.match("ENABLE_|USE_", key) and values == ["0"] and not meant(key, READ)
-    return bool(is_key and not is_off and not HARMLESS.fullmatch(key))
+    is_off = re.match("ENABLE_|USE_", key) and values == ["0"] and not meant(key, _READ)
+    return bool(is_key and not is_off and not _HARMLESS.fullmatch(key))
 
 
 def _flag(text: str) -> bool:
     words = {"true": True, "false": False}
     return words[text.lower()] if text.lower() in words else number(text) != 0
+
+
+def _read_map(text: str) -> dict[float, float]:
+    """The count rules, as it does in ns-3."""
+    count, *pairs = with_units(text.split()) or [""]
+    if not 0 < 2 * natural(count) <= len(pairs):
+        raise InputError(f"it counts {count} speeds, but has {len(pairs) // 2} `rate value` pairs")
+    return {rate_gbps(pairs[2 * i]): number(pairs[2 * i + 1]) for i in range(natural(count))}
+
+
+def _with_speeds(key: str, given: dict[float, float], speeds: list[float]) -> dict[float, float]:
+    """The map with any other of these speeds, scaled from the nearest that it has."""
+
+    def guess(gbps: float) -> float:
+        near = min(given, key=lambda each: abs(each - gbps))
+        return given[near] if key == "PMAX_MAP" else round(given[near] * gbps / near)
+
+    return {gbps: guess(gbps) for gbps in speeds} | given
+
+
+def map_line(key: str, by_gbps: dict[float, float]) -> str:
+    pairs = (f"{gbps * 1e9:.0f} {value:.12g}" for gbps, value in sorted(by_gbps.items()))
+    return f"{key} {len(by_gbps)} {' '.join(pairs)}"

@@ -16,13 +16,21 @@ from difffabric.formats.ns3.config import (
     CC_MODES,
     KNOB_KEYS,
     MAP_KEYS,
-    attribute_defaults,
     map_line,
 )
 from difffabric.formats.ns3.flows import flows_text
 from difffabric.formats.ns3.topology import topology_text
 from difffabric.scenario import Scenario
 from difffabric.unmodelled import not_modelled
+
+# TIMELY's constants have no key in a config. ns-3 takes them from the environment, times in ns.
+_ATTRIBUTES = {
+    "rtt_gain": "TimelyAlpha",
+    "beta": "TimelyBeta",
+    "t_low_us": "TimelyTLow",
+    "t_high_us": "TimelyTHigh",
+    "min_rtt_us": "TimelyMinRtt",
+}
 
 
 def ns3_files(scenario: Scenario, setting: Setting, stop_s: float | None = None) -> dict[str, str]:
@@ -45,6 +53,16 @@ def ns3_files(scenario: Scenario, setting: Setting, stop_s: float | None = None)
     if not scenario.traffic.has_dependencies:
         files["flow.txt"] = flows_text(scenario.traffic, scenario.fabric)
     return files
+
+
+def attribute_defaults(setting: Setting) -> str:
+    """`NS_ATTRIBUTE_DEFAULT` for the knobs that no config holds, if they are not ns-3's own."""
+    values = setting.to_dict()
+    return ";".join(
+        f"ns3::RdmaHw::{attribute}={round(1000 * value) if name.endswith('_us') else value}"
+        for name, attribute in _ATTRIBUTES.items()
+        if setting.law == "timely" and (value := values[name]) != EVERY_KNOB[name].default
+    )
 
 
 def _refuse_what_ns3_lacks(scenario: Scenario, setting: Setting) -> None:

@@ -16,8 +16,7 @@ from difffabric.errors import InputError
 from difffabric.fabric.routing import FIRST_SOURCE_PORT
 from difffabric.fabric.topology import Kind
 from difffabric.files import PathLike
-from difffabric.formats.ns3.config import attribute_defaults
-from difffabric.formats.ns3.export import ns3_files
+from difffabric.formats.ns3.export import attribute_defaults, ns3_files
 from difffabric.formats.ns3.flows import flow_order, read_fct
 from difffabric.scenario import Scenario
 from difffabric.writing import write_text

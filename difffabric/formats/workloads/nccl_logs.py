@@ -75,6 +75,39 @@ class _Test:
     cpu_time: bool = False
 
 
+class Measurement(NamedTuple):
+    """One size of one test, out of place. `ranks` has each rank's group and machine."""
+
+    kind: str
+    ranks: tuple[tuple[int, str], ...]
+    bytes: float
+    time_us: float
+    gpu: str  # as the test describes its devices
+    variables: Mapping[str, str]  # those of NCCL that the file shows
+
+
+def is_output(text: str) -> bool:
+    return bool(_JSON.match(text) or _RANK.search(text) or _ROW.search(text))
+
+
+def read_measurements(path: PathLike) -> list[Measurement]:
+    """Every size above 0 of every test. A test that died has those that it finished."""
+    tests, measurements = _read_tests(path), []
+    for test in tests:
+        with at(path, test.line):
+            if test.cpu_time:
+                not_modelled("cputime", f"{_name(test)} gives CPU times", "run it without -C 1")
+                continue
+            measurements += _measurements(test, Path(path).name) if test.rows else []
+        if test.is_garbled:
+            with at(path, test.broken_lines[0]):
+                not_modelled("garbled-rows", "the row is cut short or garbled", "mend it")
+    if not measurements:
+        with at(path, tests[0].line if tests else None):
+            raise InputError(_why_empty(tests))
+    return measurements
+
+
 def _read_tests(path: PathLike) -> list[_Test]:
     """Every test that began in the file, whether or not it got as far as a row."""
     text = read_text(path)
@@ -230,39 +263,6 @@ def _from_json(path: PathLike) -> _Test:
         with at(path):
             raise InputError(f"this is not what nccl-tests writes with -J: {error!r}") from None
     return test
-
-
-class Measurement(NamedTuple):
-    """One size of one test, out of place. `ranks` has each rank's group and machine."""
-
-    kind: str
-    ranks: tuple[tuple[int, str], ...]
-    bytes: float
-    time_us: float
-    gpu: str  # as the test describes its devices
-    variables: Mapping[str, str]  # those of NCCL that the file shows
-
-
-def is_output(text: str) -> bool:
-    return bool(_JSON.match(text) or _RANK.search(text) or _ROW.search(text))
-
-
-def read_measurements(path: PathLike) -> list[Measurement]:
-    """Every size above 0 of every test. A test that died has those that it finished."""
-    tests, measurements = _read_tests(path), []
-    for test in tests:
-        with at(path, test.line):
-            if test.cpu_time:
-                not_modelled("cputime", f"{_name(test)} gives CPU times", "run it without -C 1")
-                continue
-            measurements += _measurements(test, Path(path).name) if test.rows else []
-        if test.is_garbled:
-            with at(path, test.broken_lines[0]):
-                not_modelled("garbled-rows", "the row is cut short or garbled", "mend it")
-    if not measurements:
-        with at(path, tests[0].line if tests else None):
-            raise InputError(_why_empty(tests))
-    return measurements
 
 
 def _name(test: _Test) -> str:
