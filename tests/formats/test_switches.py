@@ -549,3 +549,8 @@ def test_no_takes_back_pfc_until_it_is_typed_again(tmp_path, typed):
     text = f"{EOS}qos profile roce\n   no {typed}\n"
     assert not running(tmp_path, text).fabric.classes[0].lossless
     assert running(tmp_path, text + EOS).fabric.classes[0].lossless
+
+
+def test_of_two_maps_of_a_priority_on_eos_the_later_prevails(tmp_path):
+    maps = "qos map cos 1 2 3 4 to traffic-class 2\nqos map cos 3 to traffic-class 3\n"
+    assert thresholds(running(tmp_path, maps + EOS)) == [200, 1000, 0.1]

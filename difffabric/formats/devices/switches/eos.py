@@ -98,7 +98,8 @@ class Eos(Indented):
     def queue_of(self, port: str, priority: int) -> int:
         for source, to in (("cos", "traffic-class"), ("traffic-class", "(?:uc-)?tx-queue")):
             maps = re.findall(rf"(?m)^qos map {source} ([\d ,-]+) to {to} (\d)$", self._global)
-            priority = next((int(new) for old, new in maps if priority in expanded(old)), priority)
+            to_new = {each: int(new) for old, new in maps for each in expanded(old)}
+            priority = to_new.get(priority, priority)  # of two lines, the later prevails
         return priority
 
     @cached_property
