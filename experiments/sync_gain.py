@@ -20,7 +20,7 @@ from sync_results import (
 
 from difffabric import load_job
 from difffabric.sync import search
-from difffabric.sync.env.episode import Entrant
+from difffabric.sync.env.episode import Candidate
 
 
 def figures(results, job, clusters):
@@ -28,7 +28,7 @@ def figures(results, job, clusters):
     policies, pairs = results.policies(job.name, job), best_pairs(job)
     begun = policies["seed-0"].baseline
     rate = job.task.learning_rate * begun.rate_factor
-    pairs["the policy's+start"] = Entrant(replace(begun, rate_factor=1.0), rate, begun.parameter)
+    pairs["the policy's+start"] = Candidate(replace(begun, rate_factor=1.0), rate, begun.parameter)
     best = against(job, {}, pairs, clusters).best()
     fitted = search.fitted(jax.device_put(job), pairs[best], CLUSTER_SEED)
     compared = against(job, policies, {best: pairs[best], "fitted": fitted}, clusters)
@@ -42,8 +42,8 @@ def figures(results, job, clusters):
     } | {f"with the baseline's {k}": ablated_gain(compared, k, best) for k in compared.powers}
 
 
-def _local(entrant):
-    return np.round(entrant.rule.local or (), 2)
+def _local(candidate):
+    return np.round(candidate.rule.local or (), 2)
 
 
 def _show(results, job, clusters=CLUSTERS):

@@ -10,7 +10,7 @@ from sync_results import CLASSIC, against, gain, main, mean_ms
 
 from difffabric import load_job
 from difffabric.sync.baselines import catalog
-from difffabric.sync.env.episode import Entrant
+from difffabric.sync.env.episode import Candidate
 
 JOB = load_job("rlp-order")
 RATE = JOB.task.learning_rate
@@ -19,7 +19,7 @@ ITS_ROUNDS = 90  # runs; the paper has 1,500
 
 def _figures(policies, **others):
     classic = {name: each.at(RATE, each.usual) for name, each in catalog(JOB, CLASSIC).items()}
-    compared = against(JOB, policies, classic | others)
+    compared = against(JOB, policies, classic | others, tuned=False)
     rivals = ["asp", "bsp", compared.best(CLASSIC[2:]), *others]
     return {"policies, ms": mean_ms(compared, policies)} | {
         name: f"{mean_ms(compared, [name])} ms; {gain(compared, name)}" for name in rivals
@@ -31,7 +31,7 @@ def its_actions(results):
     policies = results.policies("paper-actions", JOB, actions="paper")
     first = policies["seed-0"]
     untrained = replace(first, params=jax.tree.map(lambda each: 0 * each, first.params))
-    results.row("paper/actions", lambda: _figures(policies, untrained=Entrant(untrained, RATE)))
+    results.row("paper/actions", lambda: _figures(policies, untrained=Candidate(untrained, RATE)))
 
 
 def its_learner(results):

@@ -13,7 +13,7 @@ from sync_results import best_pairs, main
 from difffabric import load_job, sync
 from difffabric.sync.comparison import judge
 from difffabric.sync.env.cluster import STEPS_DRAWN
-from difffabric.sync.env.episode import Entrant
+from difffabric.sync.env.episode import Candidate
 from difffabric.sync.ray_server import pool
 
 SEEDS, FORECASTS = range(4), 16
@@ -26,16 +26,16 @@ def _measured(job, served):
     return job.replace(cluster=cluster.replace(measured_ms=np.array(rows)), network=None)
 
 
-def _runs(job, entrants, stretch):
+def _runs(job, candidates, stretch):
     rows = []
     with pool(job) as workers:
         for seed in SEEDS:
             real = {
                 name: workers.run(job.at_rate(rate), rule, seed=seed, stretch=stretch)
-                for name, (rule, rate, _) in entrants.items()
+                for name, (rule, rate, _) in candidates.items()
             }
             measured = _measured(job, next(iter(real.values())))
-            forecast = judge(measured, entrants, FORECASTS, 1000 + seed)
+            forecast = judge(measured, candidates, FORECASTS, 1000 + seed)
             means = forecast.groupby("policy")[["time_ms", "pushes"]].mean()
             for name, served in real.items():
                 facts = (served.reached, served.time_ms, len(served.steps), served.server_ms)
@@ -57,9 +57,9 @@ def gradients(results):
 
     def runs():
         rate, best = job.task.learning_rate, next(iter(best_pairs(job).items()))
-        learned = Entrant(results.policies("ray", job, seeds=(0,))["seed-0"], rate)
-        entrants = {"asp": Entrant(sync.Protocol.named("asp"), rate), best[0]: best[1]}
-        return _runs(job, entrants | {"learned": learned}, stretch=3.0)
+        learned = Candidate(results.policies("ray", job, seeds=(0,))["seed-0"], rate)
+        candidates = {"asp": Candidate(sync.Protocol.named("asp"), rate), best[0]: best[1]}
+        return _runs(job, candidates | {"learned": learned}, stretch=3.0)
 
     _show(results.table("ray/gradients", runs))
 
@@ -71,8 +71,8 @@ def local_steps(results):
     def runs():
         rules = {"diloco": sync.Protocol.named("diloco")}
         rules["learned"] = results.policies(job.name, job)["seed-0"]
-        entrants = {name: Entrant(rule, job.task.learning_rate) for name, rule in rules.items()}
-        return _runs(job, entrants, stretch=1.5)
+        candidates = {name: Candidate(rule, job.task.learning_rate) for name, rule in rules.items()}
+        return _runs(job, candidates, stretch=1.5)
 
     _show(results.table("ray/local-steps", runs))
 

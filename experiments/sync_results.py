@@ -5,6 +5,7 @@ after changing the code or an example.
 """
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -71,10 +72,12 @@ def best_pairs(job):
     return search.best_pairs(jax.device_put(job), catalog(job), keys)
 
 
-def against(job, policies, baselines, clusters=CLUSTERS):
-    """`compare`, with just these entrants for baselines."""
+def against(job, policies, baselines, clusters=CLUSTERS, tuned=True):
+    """`compare`, with just these candidates for baselines. If they are `tuned`, so are the
+    policies' rates.
+    """
     runs = judge(jax.device_put(job), baselines, clusters, CLUSTER_SEED)
-    theirs = Comparison(job, CLUSTER_SEED, baselines, [], tuple(baselines), runs)
+    theirs = Comparison(job, CLUSTER_SEED, baselines, [], tuple(baselines), runs, tuned)
     return sync.compare(job, policies, episodes=clusters, seed=CLUSTER_SEED, baselines=theirs)
 
 
@@ -93,7 +96,5 @@ def gain(compared, over):
 def ablated_gain(compared, power, over):
     """The same, with one of the policies' powers left to that baseline."""
     runs = pd.concat([compared.ablated(power, over), compared.runs[compared.runs.policy == over]])
-    entrants = {name: compared.entrants[name] for name in (*compared.policies, over)}
-    return gain(
-        Comparison(compared.job, CLUSTER_SEED, entrants, compared.policies, (over,), runs), over
-    )
+    candidates = {name: compared.candidates[name] for name in (*compared.policies, over)}
+    return gain(replace(compared, candidates=candidates, baselines=(over,), runs=runs), over)

@@ -89,7 +89,7 @@ def _figures(job):
     best, (row,) = compared.best(), compared.at_best_rates
     return {
         "baseline": f"{best}, {mean_ms(compared, [best])} ms",
-        "general": f"{mean_ms(compared, [row])} ms at {compared.entrants[row].learning_rate:.2g}",
+        "general": f"{mean_ms(compared, [row])} ms at {compared.candidates[row].learning_rate:.2g}",
         "gain": gain(compared, best),
         "ratio": compared.speedup(row, best)[0],
         "at the job's rate": compared.speedup("general", best)[0],

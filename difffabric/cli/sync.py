@@ -86,7 +86,7 @@ def train(
     folder = shared.folder(out, names, force, kin)
     if first and (out / CHECKPOINT).exists():
         shared.note(f"Resuming from {out / CHECKPOINT}")
-    with shared.progress("Training") as update:
+    with shared.progress() as update:
         trained = sync.train(
             job,
             seed=numbers,
@@ -98,6 +98,7 @@ def train(
             codesign=codesign,
             checkpoint=out / CHECKPOINT,
             progress=update,
+            announce=lambda stage: update(0, stage),
         )
     missed = float(trained.verdicts.missed.mean())
     if not (first and folder):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from difffabric.errors import InputError, unknown
-from difffabric.sync.env.episode import Entrant
+from difffabric.sync.env.episode import Candidate
 from difffabric.sync.env.job import Job
 from difffabric.sync.env.protocols import LOCAL_NAMES, LocalRule, Protocol
 
@@ -33,9 +33,9 @@ class Baseline(NamedTuple):
         """What tuning leaves as it is."""
         return self.protocol, self.usual
 
-    def at(self, learning_rate: float, parameter: int | None) -> Entrant:
+    def at(self, learning_rate: float, parameter: int | None) -> Candidate:
         protocol = replace(Protocol.named(self.protocol, parameter, self.weights), local=self.local)
-        return Entrant(protocol, learning_rate, parameter)
+        return Candidate(protocol, learning_rate, parameter)
 
 
 def catalog(job: Job, names: Iterable[str] | None = None) -> dict[str, Baseline]:

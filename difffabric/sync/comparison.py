@@ -17,7 +17,7 @@ from difffabric.errors import InputError, unknown
 from difffabric.sync import search
 from difffabric.sync.baselines import catalog
 from difffabric.sync.env import episode
-from difffabric.sync.env.episode import TUNING_EPISODES, Entrant, Purpose, as_pytree, timeline
+from difffabric.sync.env.episode import TUNING_EPISODES, Candidate, Purpose, as_pytree, timeline
 from difffabric.sync.env.job import Job
 from difffabric.sync.env.ledger import Decision, Ledger, Rule, alike
 from difffabric.sync.env.protocols import Protocol
@@ -60,11 +60,13 @@ class Ablated(eqx.Module):
         )
 
 
-def judge(job: Job, entrants: Mapping[str, Entrant], episodes: int, seed: int) -> pd.DataFrame:
-    """A row for each entrant and unseen cluster."""
-    outcomes = episode.run_entrants(job, [*entrants.values()], Purpose.JUDGING.keys(seed, episodes))
+def judge(job: Job, candidates: Mapping[str, Candidate], episodes: int, seed: int) -> pd.DataFrame:
+    """A row for each candidate and unseen cluster."""
+    outcomes = episode.run_candidates(
+        job, [*candidates.values()], Purpose.JUDGING.keys(seed, episodes)
+    )
     tables = []
-    for name, outcome in zip(entrants, outcomes, strict=True):
+    for name, outcome in zip(candidates, outcomes, strict=True):
         columns = {"policy": name, "cluster": range(episodes), **outcome._asdict()}
         mix = columns.pop("mix")._asdict()
         tables.append(pd.DataFrame(columns | mix).astype(dict.fromkeys(["time_ms", *mix], float)))
@@ -77,10 +79,11 @@ class Comparison:
 
     job: Job
     seed: int
-    entrants: dict[str, Entrant]
+    candidates: dict[str, Candidate]
     policies: list[str]  # as they were given; one that has a better rate is also `NAME-tuned`
     baselines: tuple[str, ...]
     runs: pd.DataFrame
+    tuned: bool  # whether the baselines were, and so the policies' rates too
 
     @property
     def table(self) -> pd.DataFrame:
@@ -98,8 +101,8 @@ class Comparison:
                     "reached": runs.reached.mean(),
                     "diverged": runs.diverged.mean(),
                     "pushes": runs.pushes.mean(),
-                    "learning_rate": self.entrants[str(name)].learning_rate,
-                    "parameter": self.entrants[str(name)].parameter,
+                    "learning_rate": self.candidates[str(name)].learning_rate,
+                    "parameter": self.candidates[str(name)].parameter,
                 }
                 | ({"local_steps": runs.mean_local_steps.mean()} if self.job.task.is_local else {})
             )
@@ -110,7 +113,7 @@ class Comparison:
     def at_best_rates(self) -> list[str]:
         """The rows that stand for the policies."""
         return [
-            f"{name}-tuned" if f"{name}-tuned" in self.entrants.keys() - self.baselines else name
+            f"{name}-tuned" if f"{name}-tuned" in self.candidates.keys() - self.baselines else name
             for name in self.policies
         ]
 
@@ -139,13 +142,15 @@ class Comparison:
 
     def ablated(self, power: str, baseline: str | None = None) -> pd.DataFrame:
         """The policies' runs with one of their `powers` left to a baseline, or to ASP."""
-        entrants = {}
+        candidates = {}
         for name, row in zip(self.policies, self.at_best_rates, strict=True):
-            whole, rate, _ = self.entrants[row]
+            whole, rate, _ = self.candidates[row]
             assert isinstance(whole, Ablated)
-            other = self._entrant(baseline).at_rate_of(self.job.at_rate(rate)) if baseline else ASP
-            entrants[name] = Entrant(Ablated.of(whole.rule, other, power), rate)
-        return judge(self.job, entrants, len(self.runs) // len(self.entrants), self.seed)
+            other = (
+                self._candidate(baseline).at_rate_of(self.job.at_rate(rate)) if baseline else ASP
+            )
+            candidates[name] = Candidate(Ablated.of(whole.rule, other, power), rate)
+        return judge(self.job, candidates, len(self.runs) // len(self.candidates), self.seed)
 
     def explanation(self) -> str | None:
         """Where the policies' gain over the best baseline comes from, in a sentence."""
@@ -164,7 +169,7 @@ class Comparison:
         return f"{verdict}: the ratio is {facts}.".replace("_", " ")
 
     def missed(self, names: Iterable[str]) -> int:
-        """How many runs of these entrants missed the target."""
+        """How many runs of these candidates missed the target."""
         return int((~self.runs.reached[self.runs.policy.isin(list(names))]).sum())
 
     def best(self, among: Iterable[str] | None = None) -> str:
@@ -199,7 +204,7 @@ class Comparison:
 
     def timeline(self, policy: str, cluster: int = 0) -> pd.DataFrame:
         """One of the runs again, in detail: a row for each step of a worker."""
-        rule, learning_rate, _ = self._entrant(policy)
+        rule, learning_rate, _ = self._candidate(policy)
         key = Purpose.JUDGING.keys(self.seed, cluster + 1)[cluster]
         return timeline(self.job.at_rate(learning_rate), rule, key)
 
@@ -223,7 +228,7 @@ class Comparison:
         return {
             "job": self.job.name,
             "workers": self.job.cluster.workers,
-            "episodes": len(self.runs) // len(self.entrants),
+            "episodes": len(self.runs) // len(self.candidates),
             "seed": self.seed,
             "time_unit": "ms",
             "time_cap": float(self.job.time_cap_ms),
@@ -242,13 +247,13 @@ class Comparison:
     def __repr__(self) -> str:
         return self.table.to_string(index=False)
 
-    def _entrant(self, name: str) -> Entrant:
-        if name not in self.entrants:
-            raise unknown("policy", name, self.entrants)
-        return self.entrants[name]
+    def _candidate(self, name: str) -> Candidate:
+        if name not in self.candidates:
+            raise unknown("policy", name, self.candidates)
+        return self.candidates[name]
 
     def _times_ms(self, name: str) -> np.ndarray:
-        self._entrant(name)
+        self._candidate(name)
         return self.runs.time_ms[self.runs.policy == name].to_numpy()
 
     @staticmethod
@@ -284,23 +289,24 @@ def compare(
     named = policies if isinstance(policies, Mapping) else {"learned": policies}
     rate = float(job.task.learning_rate)
     ours = {
-        name: Entrant(Ablated.of(rule), rate) for name, rule in named.items() if rule is not None
+        name: Candidate(Ablated.of(rule), rate) for name, rule in named.items() if rule is not None
     }
     on_device, report = jax.device_put(job), progress or (lambda done, doing: None)
     if isinstance(baselines, Comparison):
-        theirs = {name: baselines.entrants[name] for name in baselines.baselines}
-        lent = _lent_runs(baselines, job, seed, episodes)
+        theirs = {name: baselines.candidates[name] for name in baselines.baselines}
+        lent, tuned = _lent_runs(baselines, job, seed, episodes), baselines.tuned
     else:
         names = [baselines] if isinstance(baselines, str) else baselines
         theirs, lent = _baselines(on_device, names, tuned, seed, report), None
+        tuned = tuned and bool(theirs)
     given = list(ours)
-    if any("+" in name for name in theirs):  # the baselines were tuned
+    if tuned:
         keys = Purpose.TUNING.keys(seed, 2 * search.CLIMBING)
         at_best = {f"{name}-tuned": search.best_rate(on_device, ours[name], keys) for name in ours}
         ours = {k: each for k, each in at_best.items() if each.learning_rate != rate} | ours
     if clashes := ours.keys() & theirs.keys():
         raise InputError(f"{min(clashes)!r} is a baseline's name; give the policy another")
-    if not (entrants := ours | theirs):
+    if not (candidates := ours | theirs):
         raise InputError("there is nothing to compare: give a policy or a baseline")
 
     report(0.9 * tuned, "Running")
@@ -309,7 +315,7 @@ def compare(
         judge(on_device, theirs, episodes, seed) if lent is None else lent,
     ]
     runs = pd.concat([table for table in tables if len(table)], ignore_index=True)
-    return Comparison(job, seed, entrants, given, tuple(theirs), runs)
+    return Comparison(job, seed, candidates, given, tuple(theirs), runs, tuned)
 
 
 def _baselines(
@@ -318,18 +324,20 @@ def _baselines(
     tuned: bool,
     seed: int,
     report: Callable[[float, str], None],
-) -> dict[str, Entrant]:
+) -> dict[str, Candidate]:
     baselines, rate = catalog(job, names), float(job.task.learning_rate)
-    entrants = {name: each.at(rate, each.usual) for name, each in baselines.items()}
+    candidates = {name: each.at(rate, each.usual) for name, each in baselines.items()}
     if not (tuned and baselines):
-        return entrants
+        return candidates
     keys = Purpose.TUNING.keys(seed, TUNING_EPISODES)
     report(0, "Tuning each baseline")
-    entrants |= {f"{name}-tuned": each for name, each in search.tune(job, baselines, keys).items()}
+    candidates |= {
+        f"{name}-tuned": each for name, each in search.tune(job, baselines, keys).items()
+    }
     report(0.4, "Pairing releases with weights")
     pairs = search.best_pairs(job, baselines, keys)
     report(0.55, "Fitting the best pair's constants")
-    return entrants | pairs | {"fitted": search.fitted(job, next(iter(pairs.values())), seed)}
+    return candidates | pairs | {"fitted": search.fitted(job, next(iter(pairs.values())), seed)}
 
 
 def _lent_runs(earlier: Comparison, job: Job, seed: int, episodes: int) -> pd.DataFrame:

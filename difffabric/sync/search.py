@@ -1,7 +1,7 @@
 """The search for each baseline's best rate and parameter, and for the best baseline of all."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from difffabric.sync.baselines import Baseline, catalog
 from difffabric.sync.env import episode
-from difffabric.sync.env.episode import Entrant, Purpose
+from difffabric.sync.env.episode import Candidate, Purpose
 from difffabric.sync.env.job import Job
 from difffabric.sync.env.protocols import WEIGHT_RULES, Protocol
 from difffabric.tuning.black_box import cma_strategy
@@ -23,7 +23,7 @@ GENERATIONS, POPULATION, FITTING_CLUSTERS = 30, 12, 8  # of CMA-ES; each has new
 _MOST_STEPS = 16  # from the hinted rate: a factor of 256 either way
 _PATIENCE = 2.5  # a run is given up at this many times the time to beat
 _STEPS_FACTORS = (2**-0.5, 2**0.5)
-_CLOSE = 1.15  # times the leader's time, within which luck may have decided
+_CLOSE = 1.15  # times the leader's time, within which noise may have decided
 _DECAY_UNIT = 0.15
 _FAR = range(-8, 10, 2)  # steps of the rate to try where every run misses
 
@@ -41,7 +41,7 @@ class _Trials:
         self.job, self.keys = job, keys
         self.times_ms: dict[_Place, list[float]] = defaultdict(list)
 
-    def entrant(self, place: _Place) -> Entrant:
+    def candidate(self, place: _Place) -> Candidate:
         baseline, parameter, up = place
         hint = baseline.hint * ((parameter or 1) / (baseline.usual or 1)) ** baseline.power
         steps = round(np.log(hint) / np.log(RATE_STEP)) + up
@@ -68,8 +68,8 @@ class _Trials:
             for group, ranking, places in zip(groups, rankings, racing, strict=True):
                 places.sort(key=lambda place: self.mean_ms(place, clusters))
                 ranking[:] = dict.fromkeys([*places, *ranking])
-                luck = 1 + 0.25 / np.sqrt(clusters)
-                near_ms = luck * self.mean_ms(places[0], clusters)
+                tolerance = 1 + 0.25 / np.sqrt(clusters)
+                near_ms = tolerance * self.mean_ms(places[0], clusters)
                 near = [place for place in places if self.mean_ms(place, clusters) <= near_ms]
                 kept = places[: max(len(places) // 3, min(len(near), len(places) // 2 + 1))]
                 last_ms = self.mean_ms(kept[-1], clusters)
@@ -91,7 +91,7 @@ class _Trials:
 
     def decide(self, finalists: Sequence[_Place]) -> _Place:
         """The best of these and of all that came close, on all the clusters: a place that has led
-        on a few was partly lucky.
+        on a few owes part of its lead to noise.
         """
         near_ms = _CLOSE * min(self.mean_ms(each, CLIMBING) for each in finalists)
         kinds = {each.baseline.kind for each in finalists}
@@ -138,30 +138,37 @@ class _Trials:
                 by_first[first].append(place)
         for first, places in by_first.items():
             limits = np.array([np.resize(limits_ms[each], clusters) for each in places])
-            entrants, span = [*map(self.entrant, places)], slice(first, clusters)
-            outcomes = episode.run_entrants(self.job, entrants, self.keys[span], limits[:, first:])
+            candidates, span = [*map(self.candidate, places)], slice(first, clusters)
+            outcomes = episode.run_candidates(
+                self.job, candidates, self.keys[span], limits[:, first:]
+            )
             for place, outcome in zip(places, outcomes, strict=True):
                 self.times_ms[place] += outcome.time_ms.tolist()
 
 
-def tune(job: Job, baselines: Mapping[str, Baseline], keys: PRNGKeyArray) -> dict[str, Entrant]:
+def tune(job: Job, baselines: Mapping[str, Baseline], keys: PRNGKeyArray) -> dict[str, Candidate]:
     """Each baseline at a parameter and a rate where no neighbour is faster on these clusters."""
     trials = _Trials(job, keys)
     places = trials.climb(_Place(each, each.usual, 0) for each in baselines.values())
-    return dict(zip(baselines, map(trials.entrant, places), strict=True))
+    return dict(zip(baselines, map(trials.candidate, places), strict=True))
 
 
 def best_pairs(
-    job: Job, baselines: Mapping[str, Baseline], keys: PRNGKeyArray
-) -> dict[str, Entrant]:
+    job: Job,
+    baselines: Mapping[str, Baseline],
+    keys: PRNGKeyArray,
+    announce: Callable[[str], None] = lambda stage: None,
+) -> dict[str, Candidate]:
     """The best few pairs of a release rule and a weight rule, as `k-idle+decaying`; the best first.
 
     ASP is tuned first, or with local steps delayed Nesterov. Every release rule then races at every
     parameter, with the weights, rate and steps that suit it, and the fastest are tuned in full.
+    `announce` is told of each stage as it begins.
     """
     trials, names = _Trials(job, keys), {each.kind: name for name, each in baselines.items()}
     first = Baseline("asp", weights="adaptive")
     first = catalog(job)["delayed-nesterov"] if job.task.is_local else first
+    announce(f"Tuning {first.protocol}")
     (anchor,) = trials.climb([_Place(first, first.usual, 0)], WEIGHT_RULES)
     suggested: dict[str, Any] = {"weights": anchor.baseline.weights, "local": anchor.baseline.local}
     entered = [
@@ -169,20 +176,23 @@ def best_pairs(
         for each in baselines.values()
         for parameter in each.choices or (each.usual,)
     ]
+    announce(f"Trying {len(entered)} release rules and parameters")
     leaders: dict[str, _Place] = {}
     for place in trials.race([[*dict.fromkeys([anchor, *entered])]])[0]:
         if place in entered and len(leaders) < FINALISTS:
             leaders.setdefault(place.baseline.protocol, place)
+    announce(f"Tuning {', '.join(leaders)}")
     places = trials.climb(leaders.values(), WEIGHT_RULES)
+    announce("Choosing the best baseline")
     best = trials.decide(places)
     places = [best, *(each for each in places if each.baseline.protocol != best.baseline.protocol)]
     return {
-        f"{names[each.baseline.kind]}+{each.baseline.weights}": trials.entrant(each)
+        f"{names[each.baseline.kind]}+{each.baseline.weights}": trials.candidate(each)
         for each in places
     }
 
 
-def fitted(job: Job, start: Entrant, seed: int) -> Entrant:
+def fitted(job: Job, start: Candidate, seed: int) -> Candidate:
     """A baseline with the constants that a policy may move, and the decay of its weights, fitted
     by CMA-ES to whole runs. They then stay fixed.
     """
@@ -190,37 +200,41 @@ def fitted(job: Job, start: Entrant, seed: int) -> Entrant:
     baseline = start.rule.adjustable(job.cluster.workers, job.has_network)
     rate = start.learning_rate
 
-    def entrant(point: np.ndarray) -> Entrant:
+    def candidate(point: np.ndarray) -> Candidate:
         rule = baseline.adjusted(point[:-1])
         decay = rule.weights.decay + _DECAY_UNIT * point[-1]
         rule = replace(rule, weights=rule.weights._replace(decay=decay))
-        return Entrant(rule, rate, float(rule.parameter) or None)  # type: ignore[arg-type]
+        return Candidate(rule, rate, float(rule.parameter) or None)  # type: ignore[arg-type]
 
     keys = Purpose.FITTING.keys(seed, (GENERATIONS + 1) * FITTING_CLUSTERS)
     first, *others = keys.reshape(-1, FITTING_CLUSTERS)
-    limit_ms = _PATIENCE * np.median(episode.run_entrants(job, [start], first)[0].time_ms)
+    limit_ms = _PATIENCE * np.median(episode.run_candidates(job, [start], first)[0].time_ms)
     centre, random = np.zeros(len(baseline.adjustments) + 1), np.random.default_rng(seed)
     strategy, means = cma_strategy(centre, 1.0, random, popsize=POPULATION), []
     for clusters in others:
         points = strategy.ask()
-        outcomes = episode.run_entrants(job, [*map(entrant, points)], clusters, limit_ms)
+        outcomes = episode.run_candidates(job, [*map(candidate, points)], clusters, limit_ms)
         strategy.tell(points, [float(each.time_ms.clip(max=limit_ms).mean()) for each in outcomes])
         means.append(strategy.mean)
-    return entrant(np.mean(means[-GENERATIONS // 4 :], axis=0))
+    return candidate(np.mean(means[-GENERATIONS // 4 :], axis=0))
 
 
-def best_rate(job: Job, entrant: Entrant, keys: PRNGKeyArray) -> Entrant:
-    """A policy at its own best rate. It leaves the job's only for a gain that is no luck."""
-    rates = entrant.learning_rate * RATE_STEP ** np.arange(-_MOST_STEPS, _MOST_STEPS + 1)
-    entrants = [entrant._replace(learning_rate=float(rate)) for rate in rates]
+def best_rate(job: Job, candidate: Candidate, keys: PRNGKeyArray) -> Candidate:
+    """A policy at its own best rate, if that beats the job's by a standard error.
+
+    That test needs every rate on every cluster, so nothing is dropped early as in `_Trials`.
+    """
+    rates = candidate.learning_rate * RATE_STEP ** np.arange(-_MOST_STEPS, _MOST_STEPS + 1)
+    candidates = [candidate._replace(learning_rate=float(rate)) for rate in rates]
     times_ms: dict[int, Array] = {}
-    best, cap_ms = _MOST_STEPS, np.float32(job.time_cap_ms)
+    best = _MOST_STEPS
     near = [best - 1, best, best + 1]
     while untried := [each for each in near if each not in times_ms and 0 <= each < len(rates)]:
-        outcomes = episode.run_entrants(job, [entrants[each] for each in untried], keys)
+        outcomes = episode.run_candidates(job, [candidates[each] for each in untried], keys)
         times_ms |= {each: one.time_ms for each, one in zip(untried, outcomes, strict=True)}
         best = min(times_ms, key=lambda each: times_ms[each].mean())
-        has_slope = (times_ms[best] < cap_ms).any()
+        # Rates tie where their runs miss the target, or reach it at the first check.
+        has_slope = sum((each == times_ms[best]).all() for each in times_ms.values()) == 1
         near = [best - 1, best + 1] if has_slope else [_MOST_STEPS + far for far in _FAR]
     gain_ms = times_ms[_MOST_STEPS] - times_ms[best]
-    return entrants[best] if gain_ms.mean() > gain_ms.std() / np.sqrt(len(keys)) else entrant
+    return candidates[best] if gain_ms.mean() > gain_ms.std() / np.sqrt(len(keys)) else candidate

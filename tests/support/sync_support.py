@@ -1,12 +1,15 @@
 """Tiny jobs of one shape, so that the synchronization tests share their compiled code."""
 
-from functools import cache
+from functools import cache, partial
 
+import jax
 import numpy as np
 
 from difffabric import sync
 
 WORKERS = 4
+# These programs run for a moment, so they are not worth the time that optimizing them takes.
+jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 @cache

@@ -11,7 +11,7 @@ from difffabric import sync
 from difffabric.sync import Protocol, search
 from difffabric.sync.baselines import catalog
 from difffabric.sync.env import episode
-from difffabric.sync.env.episode import Entrant, Purpose
+from difffabric.sync.env.episode import Candidate, Purpose
 from difffabric.sync.env.protocols import WEIGHT_RULES
 
 KEYS = Purpose.TUNING.keys(0, 16)
@@ -83,7 +83,7 @@ def test_the_explanation_names_the_power_in_which_a_policy_differs_from_the_base
 @pytest.mark.slow
 def test_fitting_finds_the_larger_steps_that_a_baseline_needs(job, monkeypatch):
     monkeypatch.setattr(search, "GENERATIONS", 8)
-    job, start = job.replace(time_cap_ms=1e4), Entrant(Protocol.named("asp"), 0.004)
+    job, start = job.replace(time_cap_ms=1e4), Candidate(Protocol.named("asp"), 0.004)
     before, after = mean_ms(job, [start, search.fitted(job, start, 0)])
     assert after < 0.6 * before
 
@@ -91,30 +91,30 @@ def test_fitting_finds_the_larger_steps_that_a_baseline_needs(job, monkeypatch):
 def test_the_search_crosses_counts_that_are_all_worse_than_its_start(job, monkeypatch):
     """Up to 9 workers, each more is a little slower; all 10 are fastest."""
 
-    def run_entrants(job, entrants, keys, limits_ms):
+    def run_candidates(job, candidates, keys, limits_ms):
         times_ms = (
             (20 + each.parameter if each.parameter < 10 else 15)
             + np.log(each.learning_rate / 0.001) ** 2
-            for each in entrants
+            for each in candidates
         )
         return [SimpleNamespace(time_ms=np.full(len(keys), each)) for each in times_ms]
 
-    monkeypatch.setattr(episode, "run_entrants", run_entrants)
+    monkeypatch.setattr(episode, "run_candidates", run_candidates)
     found = search.tune(job, catalog(job.with_workers(10), ["k-busy"]), KEYS)["k-busy"]
     assert (found.parameter, found.learning_rate) == (10, pytest.approx(0.001))
 
 
-def mean_ms(job, entrants):
-    return [outcome.time_ms.mean() for outcome in episode.run_entrants(job, entrants, KEYS)]
+def mean_ms(job, candidates):
+    return [outcome.time_ms.mean() for outcome in episode.run_candidates(job, candidates, KEYS)]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_the_searches_do_as_well_as_whole_grids(job):
     baselines = catalog(job, ["asp", "bsp"])
     rates = 0.002 * 2.0 ** np.arange(12)
     grid = {
         weights: min(
-            mean_ms(job, [Entrant(Protocol.named("asp", None, weights), r) for r in rates])
+            mean_ms(job, [Candidate(Protocol.named("asp", None, weights), r) for r in rates])
         )
         for weights in ("constant", "decaying", "adaptive")
     }
@@ -134,3 +134,13 @@ def test_a_timeline_shows_cancelled_steps_and_ends_when_its_run_did(job):
     assert comparison.speedup("bsp", over="bsp") == (1, 1, 1)
     lent = sync.compare(comparison.job, Protocol.named("bsp"), episodes=2, baselines=comparison)
     assert lent.speedup(over="bsp") == (1, 1, 1)
+
+
+@pytest.mark.slow
+def test_a_policys_rate_is_tuned_just_when_the_baselines_were(job):
+    """The job's rate is so low that only one run, which begins near the target, reaches it."""
+    for tuned in (False, True):
+        earlier = sync.compare(job, episodes=2, baselines=["asp"], tuned=False)
+        lent = replace(earlier, tuned=tuned)
+        compared = sync.compare(job, Protocol.named("bsp"), episodes=2, baselines=lent)
+        assert compared.at_best_rates == ["learned-tuned" if tuned else "learned"]

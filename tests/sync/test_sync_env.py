@@ -9,15 +9,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import softmax
-from sync_support import UNEVEN, WORKERS, blobs, tiny_job
+from sync_support import UNEVEN, WORKERS, blobs, jit, tiny_job
 
 from difffabric import InputError, sync
 from difffabric.sync import Decision, Protocol
 from difffabric.sync.env.ledger import Arrival
 
-reset, step = jax.jit(sync.reset), jax.jit(sync.step)
-decide = jax.jit(lambda protocol, ledger: protocol(ledger))
-draw = jax.jit(sync.Cluster.draw)
+reset, step = jit(sync.reset), jit(sync.step)
+decide = jit(lambda protocol, ledger: protocol(ledger))
+draw = jit(sync.Cluster.draw)
 KEY = jax.random.key(3)
 
 
@@ -137,8 +137,9 @@ def test_a_count_releases_the_fastest_idle_workers_until_that_many_are_busy():
 
 def test_a_worker_that_was_measured_under_congestion_is_not_taken_for_a_straggler():
     """Worker 0 last ran when all took 10 ms. Later, when the usual is 2 ms, worker 1 takes 5."""
-    arrive = jax.jit(lambda ledger, who, ms: ledger.after_arrival(Arrival(who, ms, 1.0, 1.0, 0.0)))
-    release = jax.jit(lambda ledger, who: ledger.settle(Decision(jnp.arange(4) == who))[0])
+    facts = (1.0, 1.0, 0.0, 0.0, 0.0, 0.0)
+    arrive = jit(lambda ledger, who, ms: ledger.after_arrival(Arrival(who, ms, *facts)))
+    release = jit(lambda ledger, who: ledger.settle(Decision(jnp.arange(4) == who))[0])
     ledger = arrive(arrive(arrive(sync.Ledger.new(4), 0, 10.0), 1, 0.0), 2, 0.0)
     for _ in range(60):
         ledger = arrive(release(ledger, 2), 2, 2.0)
@@ -214,7 +215,7 @@ def test_step_times_follow_their_distributions():
 
 def test_slow_spells_come_and_go_for_their_share_of_the_time():
     times = step_times(spell_slowdown=3.0, spell_ms=10.0, between_spells_ms=30.0)
-    at = jax.jit(jax.vmap(lambda now_ms: times.next_ms(np.zeros(200, int), now_ms)))
+    at = jit(jax.vmap(lambda now_ms: times.next_ms(np.zeros(200, int), now_ms)))
     slow = np.asarray(at(np.arange(0.0, 400))) == 3
     assert slow.mean() == pytest.approx(0.25, abs=0.03)
     assert (slow[1:] & ~slow[:-1]).mean() == pytest.approx(1 / 40, rel=0.15)

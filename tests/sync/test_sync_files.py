@@ -2,10 +2,12 @@ import gzip
 
 import numpy as np
 import pytest
-from sync_support import blobs
+from cli_support import run
+from sync_support import blobs, tiny_job
 
 from difffabric import InputError, load_job, sync
 from difffabric.formats.sync.data import read_dataset, read_step_times
+from difffabric.sync.env import data
 
 IMAGES = np.arange(20 * 16, dtype=np.uint8).reshape(20, 4, 4)
 LABELS = np.arange(20, dtype=np.uint8) % 2
@@ -24,9 +26,9 @@ def job_from(folder, text):
 
 def test_the_papers_example_trains_on_real_mnist():
     job = load_job("rlp-paper")
-    data = job.task.data
-    assert (data.x.shape, data.validation_x.shape) == ((4000, 14, 14), (1000, 14, 14))
-    assert np.bincount([*data.y, *data.validation_y]).tolist() == [500] * 10
+    mnist = job.task.data
+    assert (mnist.x.shape, mnist.validation_x.shape) == ((4000, 14, 14), (1000, 14, 14))
+    assert np.bincount([*mnist.y, *mnist.validation_y]).tolist() == [500] * 10
     assert (job.cluster.workers, job.cluster.step_ms, job.time_cap_ms) == (10, 4.8, 4000)
 
 
@@ -121,3 +123,39 @@ def test_damaged_or_pickled_data_is_refused(tmp_path):
     ]:
         with pytest.raises(InputError, match=complaint):
             read_dataset(*(tmp_path / name for name in files))
+
+
+@pytest.fixture
+def plain_install(monkeypatch):
+    """As without the extra `datasets`."""
+    monkeypatch.setattr(data, "find_spec", lambda package: None)
+    monkeypatch.setattr(data, "_bundled", data._bundled.__wrapped__)
+
+
+def test_without_the_data_sets_an_example_names_the_pip_command(plain_install, tmp_path):
+    refused = run("sync", "train", "rlp-paper", "--out", tmp_path)
+    assert (refused.code, refused.out) == (2, "")
+    assert "mnist is not installed: pip install 'difffabric[datasets]'" in refused.err
+
+
+def test_ones_own_data_or_task_needs_no_data_set(plain_install, tmp_path):
+    assert len(job_from(tmp_path, "").task.data.y) == 320
+    (tmp_path / "bare.toml").write_text('[sync.network]\nkind = "ideal"\n')
+    job = load_job(tmp_path / "bare.toml", task=tiny_job().task)
+    assert job.network.bytes == 4 * (2 * 3 + 3)
+
+
+@pytest.mark.parametrize("line", ['labels = "a.idx"', "tokens = false", "regression = true"])
+def test_a_text_refuses_the_keys_of_other_data(tmp_path, line):
+    (tmp_path / "a.txt").write_text("abcde" * 200)
+    (tmp_path / "job.toml").write_text(f'[sync.task]\ndata = "a.txt"\n{line}\n')
+    with pytest.raises(InputError, match=f"line 3.*remove `{line.split()[0]}`"):
+        load_job(tmp_path / "job.toml")
+
+
+@pytest.mark.parametrize(("stretches", "held_out"), [(2, 1), (100, 20), (2000, 64)])
+def test_each_stretch_of_a_text_is_either_trained_on_or_held_out(stretches, held_out):
+    text = "".join(map(chr, range(16 * stretches + 1)))
+    split = sync.Dataset.of_text(text, 16)
+    assert len(split.validation_x) == held_out
+    assert sorted([*split.x[:, 0], *split.validation_x[:, 0]]) == [*range(0, len(text) - 1, 16)]

@@ -10,7 +10,7 @@ import pytest
 from cli_support import run
 from flax import nnx
 from jax.flatten_util import ravel_pytree
-from sync_support import JOB, WORKERS, job_file, tiny_job
+from sync_support import JOB, WORKERS, jit, job_file, tiny_job
 
 from difffabric import InputError, load_job, sync
 from difffabric.sync import LocalRule, Protocol
@@ -18,10 +18,10 @@ from difffabric.sync import LocalRule, Protocol
 KEY, STEPS, OUTER_RATE, MOMENTUM = jax.random.key(3), 4, 0.7, 0.9
 NESTEROV = partial(optax.sgd, momentum=MOMENTUM, nesterov=True)
 UNEQUAL = (1.0, 0.83, 0.61, 0.27)
-reset = jax.jit(sync.reset)
+reset = jit(sync.reset)
 
 
-@jax.jit
+@jit
 def step(job, state, rule):
     return sync.step(job, state, rule(state.ledger))
 
@@ -51,7 +51,7 @@ def flat(state):
 def gradient_of():
     task, first = local_job().task, reset(local_job(), KEY)
     unravel = ravel_pytree(first.sgd.params)[1]
-    return jax.jit(lambda x, at: ravel_pytree(task.gradient(unravel(x), first.sgd.rest, at)[1])[0])
+    return jit(lambda x, at: ravel_pytree(task.gradient(unravel(x), first.sgd.rest, at)[1])[0])
 
 
 class PlainWorkers:
@@ -236,7 +236,7 @@ def test_a_transformer_sees_no_later_token_and_a_text_file_is_its_characters(tmp
     (tmp_path / "job.toml").write_text(f"[sync.task]\n{task}")
     task = load_job(tmp_path / "job.toml").task
     assert (task.data.x[0].tolist(), task.data.y[0].tolist()) == ([1, 2, 3, 0, 4], [2, 3, 0, 4, 1])
-    outputs = jax.jit(lambda x: task.model(nnx.Rngs(0))(x))(
+    outputs = jit(lambda x: task.model(nnx.Rngs(0))(x))(
         np.array([[1, 2, 3, 0, 4], [1, 2, 4, 0, 4]])
     )
     assert (np.ptp(np.asarray(outputs), axis=0).max(axis=1) > 1e-6).tolist() == [0, 0, 1, 1, 1]

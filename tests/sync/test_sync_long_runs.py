@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from sync_support import JOB, job_file
+from sync_support import JOB, jit, job_file
 
 from difffabric import load_job, sync
 from difffabric.sync.env import sgd
@@ -25,7 +25,7 @@ def steps_ms(cluster, count):
         step = jnp.ones(cluster.workers, int)
         return jax.vmap(lambda n: cluster.ahead(times, n * step).next_ms(n, 0.0))(jnp.arange(count))
 
-    return np.asarray(jax.jit(whole)(KEY)).T
+    return np.asarray(jit(whole)(KEY)).T
 
 
 def test_every_step_is_a_new_draw_from_the_same_distribution():
@@ -45,9 +45,9 @@ def test_a_log_is_replayed_in_order_however_long_the_run():
 
 def test_slow_spells_have_no_period():
     cluster = sync.Cluster(1, spell_slowdown=3.0, spell_ms=10.0, between_spells_ms=10.0)
-    times = jax.jit(cluster.draw)(KEY)
+    times = jit(cluster.draw)(KEY)
     now_ms = times.spell_edges_ms[0, -1] * np.arange(20_000) / 1000
-    laps = np.reshape(jax.jit(jax.vmap(lambda now: times.next_ms(0, now)))(now_ms), (20, -1))
+    laps = np.reshape(jit(jax.vmap(lambda now: times.next_ms(0, now)))(now_ms), (20, -1))
     assert (laps[1:] == laps[:-1]).mean() < 0.7
 
 
@@ -62,7 +62,7 @@ def test_an_optimizer_that_looks_at_the_loss_finds_a_line(optimizer):
         server = sgd.absorb(task, sgd.receive(task, server, 0, first)[0], 1.0, True)
         return sgd.hand_out(server, jnp.ones(1, bool)), None
 
-    server, _ = jax.jit(lambda: jax.lax.scan(push, sgd.init(task, 1, KEY), 16 * jnp.arange(40)))()
+    server, _ = jit(lambda: jax.lax.scan(push, sgd.init(task, 1, KEY), 16 * jnp.arange(40)))()
     assert server.params["kernel"][...].ravel() == pytest.approx([2, -3], abs=0.01)
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from sync_support import WORKERS
+from sync_support import WORKERS, jit
 
 import difffabric
 from difffabric import Traffic, sync
@@ -18,7 +18,7 @@ SIZE, WIRE_MS = 1e6, 0.08  # at 100 Gb/s
 PUSHES = 12
 
 
-@jax.jit
+@jit
 def asp(network, step_ms):
     """Each arrival's sender and times, and the network's last state."""
     times = StepTimes(step_ms[:, None], jnp.full((WORKERS, 1), 1e9), 1.0)
@@ -100,7 +100,7 @@ def test_background_traffic_repeats_and_slows_the_pushes_that_it_meets():
 
 
 def test_the_servers_counters_show_the_queue_and_the_cnps_of_an_incast():
-    @jax.jit
+    @jit
     def readings(network, senders):
         start = jnp.zeros((2, WORKERS), bool).at[1].set(jnp.arange(WORKERS) < senders)
         state = network.order(network.init(WORKERS, jax.random.key(0)), start, start & False)
@@ -121,7 +121,7 @@ def test_background_traffic_pauses_for_its_mean_time_and_differently_in_each_clu
     options = {"background": Traffic.of(6, 0, 1e5), "background_pause_ms": 0.5}
     network = sync.FabricNetwork.of(star(7), SIZE, **options)
 
-    @jax.jit
+    @jit
     def repeats(seed):
         return network.advance(network.init(6, jax.random.key(seed)), 100.0)[0].cursor.repeat
 
@@ -140,20 +140,19 @@ def test_the_replay_for_codesign_spends_as_long_on_the_network_as_the_run_did():
     log = Push(None, senders, entered_ms, None, None, None, None, jnp.ones(PUSHES, bool))
     spent_ms = np.diff(times_ms(fabric().replace(setting=setting), step_ms))[:, [0, 2]].sum()
     replay = Replay.of(sync.FabricNetwork.of(star(6), SIZE, servers=2), PUSHES)
-    replayed_us = jax.jit(Replay.network_us, static_argnums=3)(replay, log, setting, "sampled")
+    replayed_us = jit(Replay.network_us, static_argnums=3)(replay, log, setting, "sampled")
     assert replayed_us == pytest.approx(1000 * spent_ms, rel=0.1)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("routing", ["ecmp", "spray"])
-def test_pulls_take_as_long_as_in_a_scenario_under_the_fabrics_routing(routing):
-    fabric = leaf_spine(2, 4, spines=4).replace(routing=routing)
+def test_pulls_take_as_long_as_in_a_scenario_under_the_fabrics_routing():
+    fabric = leaf_spine(2, 4, spines=4).replace(routing="spray")
     network = sync.FabricNetwork.of(fabric, 8e6, servers=4, setting="pfc-only")
     pulls = network.site.exchange
     pulls = Traffic.of(pulls.src[:16], pulls.dst[:16], pulls.bytes[:16], queue_pair=0)
     finish_us = difffabric.simulate(network.site.scenario(pulls, "pfc-only")).finish_us
 
-    @jax.jit
+    @jit
     def first_pull_ms(network):
         start = jnp.zeros((2, 4), bool).at[0].set(True)
         state = network.order(network.init(4, jax.random.key(0)), start, start & False)

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 from compiles import compilations
-from sync_support import JOB, WORKERS, job_file
+from sync_support import JOB, WORKERS, jit, job_file
 
 from difffabric import InputError, load_job, sync
 from difffabric.sync import Policy, Protocol, Server
@@ -22,8 +22,8 @@ NOTHING = ([], 0, False)
 @pytest.mark.slow
 def test_a_server_answers_as_the_policy_does_in_the_simulation_and_compiles_first(job):
     job, policy = job.at_rate(0.3), Policy.load("general")
-    state, step, log = jax.jit(sync.reset)(job, jax.random.key(0)), jax.jit(sync.step), []
-    decide = jax.jit(Policy.__call__)
+    state, step, log = jit(sync.reset)(job, jax.random.key(0)), jit(sync.step), []
+    decide = jit(Policy.__call__)
     for _ in range(20):
         decision = decide(policy, state.ledger)
         log.append(jax.device_get((state.time_ms, state.ledger, decision)))

@@ -5,7 +5,7 @@ import optax
 import pytest
 from flax import linen, nnx
 from jax.flatten_util import ravel_pytree
-from sync_support import blobs
+from sync_support import blobs, jit
 
 from difffabric import InputError, load_job, sync
 from difffabric.sync.env import protocols, sgd
@@ -25,7 +25,7 @@ def trained(task, pushes=60):
         server, _ = jax.lax.scan(push, sgd.init(task, 1, key), 16 * jnp.arange(pushes))
         return task.score(server.params, server.rest), server
 
-    return jax.jit(whole)(KEY)
+    return jit(whole)(KEY)
 
 
 class NnxNormalized(nnx.Module):
@@ -91,7 +91,7 @@ def test_a_files_regression_on_tokens_runs_to_a_target_loss(tmp_path):
 def test_a_weight_scales_the_step_under_any_optimizer(optimizer):
     task = sync.Task.mlp(sync.Dataset.of(*blobs()), (), optimizer=optimizer, learning_rate=0.02)
 
-    @jax.jit
+    @jit
     def moved(weight):
         before = sgd.receive(task, sgd.init(task, 1, KEY), 0, 0)[0]
         after = sgd.absorb(task, before, weight, True)

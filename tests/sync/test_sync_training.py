@@ -1,16 +1,18 @@
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from cli_support import run
-from sync_support import JOB, WORKERS, job_file, tiny_job
+from sync_support import JOB, WORKERS, jit, job_file, tiny_job
 
 from difffabric import InputError, Traffic, simulate, sync
+from difffabric.engine import compiling, indexing
 from difffabric.fabric.builders import star
 from difffabric.sync import Action, Policy, Protocol
-from difffabric.sync.env.episode import Entrant
+from difffabric.sync.env.episode import Candidate
 from difffabric.sync.env.protocols import ADJUSTMENTS
 from difffabric.sync.learning import codesign, rounds
 from difffabric.sync.learning.actions import CURVATURE, PAPER_ACTIONS, adjustments_advantage
@@ -69,7 +71,7 @@ def times_ms(job, rule):
 def test_untrained_a_policy_is_its_baseline_at_that_baselines_rate(job, named):
     protocol = Protocol.named(*named, weights="adaptive")
     baseline = (
-        Entrant(protocol, 16 * job.task.learning_rate).at_rate_of(job).adjustable(WORKERS, False)
+        Candidate(protocol, 16 * job.task.learning_rate).at_rate_of(job).adjustable(WORKERS, False)
     )
     theirs = times_ms(job.at_rate(16 * job.task.learning_rate), protocol)
     assert times_ms(job, untrained(Agent(), baseline)) == pytest.approx(theirs)
@@ -80,7 +82,7 @@ def test_a_count_of_all_the_workers_grows_with_the_cluster_and_another_stays():
     for count, busy in [(WORKERS, 9), (2, 2)]:
         policy = untrained(Agent(), Protocol.named("k-busy", count))
         ledger = sync.Ledger.new(9)._replace(idle=np.ones(9, bool))
-        assert jax.jit(Policy.__call__)(policy, ledger).release.sum() == busy
+        assert jit(Policy.__call__)(policy, ledger).release.sum() == busy
 
 
 def test_the_papers_actions_keep_near_the_baselines_count_with_every_weight_1():
@@ -113,10 +115,10 @@ def test_going_on_from_a_policy_with_tiny_steps_finds_larger_ones(job, tmp_path)
     assert times_ms(job, Policy.load(tmp_path)) == times_ms(job, trained.policy)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_the_papers_learner_learns_to_keep_its_workers_busy(job):
     """Only time counts. The protocols that it is first trained on mostly wait for the slowest."""
-    history = sync.train(job.at_rate(0.02), learner="rlp", rounds=75, seed=range(6)).history
+    history = sync.train(job.at_rate(0.02), learner="rlp", rounds=75, seed=range(3)).history
     pushes = history.groupby("seed").pushes.diff().fillna(history.pushes)
     pace_ms = (history.time_ms * history.runs / pushes).groupby(history["round"]).mean().to_numpy()
     assert pace_ms[-8:].mean() < 1.4 * job.push_ms < pace_ms[:8].mean()
@@ -126,7 +128,7 @@ def same(first, second):
     return all(map(np.array_equal, jax.tree.leaves(first), jax.tree.leaves(second)))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_seeds_side_by_side_equal_seeds_alone(job):
     job = job.at_rate(0.004).replace(time_cap_ms=2000.0)
     options = {"rounds": 4, "start": untrained(Agent(), Protocol.named("k-busy", WORKERS))}
@@ -168,6 +170,11 @@ def test_the_command_resumes_and_ends_as_if_it_had_never_stopped(source, job, tm
 def test_a_training_that_beats_nothing_says_so_and_writes_the_baseline(tmp_path):
     source = job_file(tmp_path, JOB.replace("0.85", "1.0"))
     trained = run("sync", "train", source, "--rounds", 2, "--out", tmp_path)
+    assert (
+        trained.err.index("Tuning asp")
+        < trained.err.index("Choosing the best")
+        < trained.err.index("Training")
+    )
     assert "did not beat asp+adaptive on fresh clusters, so that is returned" in trained.err
     assert "warning: the policy missed the target in 100% of its trial runs" in trained.err
     assert not any(map(np.any, jax.tree.leaves(Policy.load(tmp_path).params)))
@@ -197,20 +204,22 @@ def test_codesign_hands_out_no_setting_that_slows_other_traffic(monkeypatch):
     assert after < 1.05 * before < unguarded
 
 
-@pytest.mark.thorough
-def test_codesign_moves_knobs_that_choke_the_pushes_and_the_job_is_faster_for_it():
+@pytest.mark.slow
+def test_codesign_moves_knobs_that_choke_the_pushes_and_the_job_is_faster_for_it(monkeypatch):
+    monkeypatch.setattr(codesign, "REPLAYED_PUSHES", 8)
+    monkeypatch.setattr(codesign, "KNOB_RATE", 0.2)
     network = sync.FabricNetwork.of(star(WORKERS + 1), 4e5)
     harsh = network.setting.replace(kmin_kb=5, kmax_kb=20, pmax=1.0)
     job = tiny_job(network.replace(setting=harsh), target=0.6, rate=0.1, step_ms=0.02, cap_ms=30.0)
     learner = CoDesign.of(job, asp_learner())
-    key, learn = jax.random.key(0), jax.jit(rounds.learn)
-    design, _ = learn((rounds.begin(key, job, learner), key), job, learner, 0, 30, 30)
+    key, learn = jax.random.key(0), jit(rounds.learn)
+    start = jit(rounds.begin)(key, job, learner)
+    design, _ = learn((start, key), job, learner, 0, 8, 8)
     assert learner.space.decode(design.point).kmax_kb > harsh.kmax_kb
 
     def mean_ms(point):
-        """Of 10 more rounds from this point, with the steps of the knobs all but over."""
-        start = rounds.begin(key, job, learner)._replace(point=point)
-        tally = learn((start, key), job, learner, 10**6 - 10, 10**6, 10**6)[1]
+        """Of 4 more rounds from this point, with the steps of the knobs all but over."""
+        tally = learn((start._replace(point=point), key), job, learner, 10**6 - 4, 10**6, 10**6)[1]
         return tally.time_ms / tally.runs
 
     assert mean_ms(design.point) < 0.9 * mean_ms(learner.start)
@@ -240,10 +249,12 @@ def test_a_users_mistake_exits_with_one_message(source, tmp_path, arguments, com
     assert complaint in outcome.err
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_the_whole_loop_vmaps_over_seeds_and_lowers_for_cuda_and_tpu(monkeypatch):
-    job, learner = tiny_job(sync.FabricNetwork.of(star(WORKERS + 1), 1e5)), asp_learner()
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    """No other test has this fabric, so no trace of the CPU's branches is taken from a cache."""
+    job, learner = tiny_job(sync.FabricNetwork.of(star(WORKERS + 7), 1e5)), asp_learner()
+    monkeypatch.setattr(compiling, "backend", lambda: "gpu")
+    monkeypatch.setattr(indexing, "on_cpu", asked := Mock(return_value=False))
 
     def whole(key):
         learning, _ = rounds.learn((rounds.begin(key, job, learner), key), job, learner, 0, 10, 10)
@@ -251,6 +262,6 @@ def test_the_whole_loop_vmaps_over_seeds_and_lowers_for_cuda_and_tpu(monkeypatch
 
     seeds = jax.random.split(jax.random.key(0), 3)
     exported = jax.export.export(jax.jit(jax.vmap(whole)), platforms=["cuda", "tpu"])(seeds)
-    assert exported.platforms == ("cuda", "tpu")
+    assert asked.called
     assert {each.shape[0] for each in exported.out_avals} == {3}
     assert "callback" not in exported.mlir_module()

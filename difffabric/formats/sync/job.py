@@ -32,7 +32,7 @@ from difffabric.formats.scenario.values import (
 )
 from difffabric.formats.sync.data import read_dataset, read_step_times
 from difffabric.sync.env.cluster import Cluster
-from difffabric.sync.env.data import BUNDLED, Dataset
+from difffabric.sync.env.data import BUNDLED, CONTEXT, Dataset
 from difffabric.sync.env.fabric_network import FabricNetwork
 from difffabric.sync.env.job import Job
 from difffabric.sync.env.network import IdealNetwork, Network, NoNetwork
@@ -124,10 +124,15 @@ class _OnFabric(Table):
 
 
 def load_job(
-    source: PathLike, *, setting: settings.Sources | None = None, ignore: str | Iterable[str] = ()
+    source: PathLike,
+    *,
+    task: Task | None = None,
+    setting: settings.Sources | None = None,
+    ignore: str | Iterable[str] = (),
 ) -> Job:
     """A synchronization job from a TOML file or a bundled example's name.
 
+    `task` replaces the file's, whose data is then not read, and sets a transfer's default size.
     `setting` replaces the fabric's DCQCN setting: a preset, a `setting.toml`, or device dumps.
     `ignore` names what to go on without, of what the files say and the model lacks.
     """
@@ -137,13 +142,13 @@ def load_job(
             raise InputError("a job needs a [sync] table; `difffabric examples rlp-paper` has one")
     given = top.parse(_Top, ("sync", *_FABRIC_TABLES))
     with ignoring(*names_of(ignore), *names_of(given.ignore)):
-        return _job(top, given.name or top.path.stem, setting)
+        return _job(top, given.name or top.path.stem, task, setting)
 
 
-def _job(top: Section, name: str, setting: settings.Sources | None) -> Job:
+def _job(top: Section, name: str, task: Task | None, setting: settings.Sources | None) -> Job:
     sync = top.table("sync")
     options = _in_ms(sync.parse(_Sync, ("cluster", "task", "network")).given())
-    cluster, task = _cluster(sync.table("cluster")), _task(sync.table("task"))
+    cluster, task = _cluster(sync.table("cluster")), task or _task(sync.table("task"))
     network = _network(top, task)
     if setting:
         if not isinstance(network, FabricNetwork):
@@ -183,25 +188,33 @@ def _cluster(section: Section) -> Cluster:
         return Cluster(**given)
 
 
+def _data(section: Section, table: _Task) -> Dataset:
+    file = section.file(table.data)
+    if table.data.lower() in BUNDLED and not (table.labels or file.is_file()):
+        if table.tokens or table.regression or table.context:
+            raise InputError(f"{table.data} is read in one way; name a file of your own")
+        return Dataset.named(table.data)
+    if file.suffix.lower() == ".txt":
+        for key in ("labels", "tokens", "regression"):
+            if key in table.given():
+                with section.at(key):
+                    raise InputError(
+                        "in a .txt file each character is a token, whose label is the next one; "
+                        f"remove `{key}`"
+                    )
+        return Dataset.of_text(read_text(file), table.context or CONTEXT)
+    if table.context:
+        raise InputError("a context is for text; name a .txt file, or remove `context`")
+    if not file.exists() and file.name == file.stem:
+        raise unknown("data set or file", table.data, BUNDLED)
+    labels = section.file(table.labels) if table.labels else None
+    return read_dataset(file, labels, tokens=table.tokens, regression=table.regression)
+
+
 def _task(section: Section) -> Task:
     table = section.parse(_Task)
     with section.at("data"):
-        file = section.file(table.data)
-        if table.data.lower() in BUNDLED and not (table.labels or file.is_file()):
-            if table.tokens or table.regression or table.context:
-                raise InputError(f"{table.data} is read in one way; name a file of your own")
-            data = Dataset.named(table.data)
-        elif file.suffix.lower() == ".txt":
-            data = Dataset.of_text(
-                read_text(file), **table.given(*_Task.model_fields.keys() - {"context"})
-            )
-        elif table.context:
-            raise InputError("a context is for text; name a .txt file, or remove `context`")
-        elif file.exists() or file.name != file.stem:
-            labels = section.file(table.labels) if table.labels else None
-            data = read_dataset(file, labels, tokens=table.tokens, regression=table.regression)
-        else:
-            raise unknown("data set or file", table.data, BUNDLED)
+        data = _data(section, table)
     with section.at():
         given = table.given("data", "labels", "tokens", "regression", "pool", "model", "context")
         if given.keys() >= {"target_accuracy", "target_loss"}:

@@ -79,7 +79,9 @@ class Outcome(NamedTuple):
     mix: Mix
 
 
-class Entrant(NamedTuple):
+class Candidate(NamedTuple):
+    """A rule at a learning rate. The parameter is a baseline's, for tables."""
+
     rule: Rule
     learning_rate: float
     parameter: float | None = None
@@ -152,17 +154,17 @@ def on_its_device(function: Callable[..., Answer]) -> Callable[..., Answer]:
 
 def run_all(job: Job, rule: Rule, keys: PRNGKeyArray) -> Outcome:
     """A run for each key, on every core and device."""
-    return run_entrants(job, [Entrant(rule, float(job.task.learning_rate))], keys)[0]
+    return run_candidates(job, [Candidate(rule, float(job.task.learning_rate))], keys)[0]
 
 
 @on_its_device
-def run_entrants(
-    job: Job, entrants: Sequence[Entrant], keys: PRNGKeyArray, give_up_ms: ArrayLike = np.inf
+def run_candidates(
+    job: Job, candidates: Sequence[Candidate], keys: PRNGKeyArray, give_up_ms: ArrayLike = np.inf
 ) -> list[Outcome]:
-    """`run_all` for each entrant at its own rate. Those of one kind run in one batch."""
-    limits_ms = np.broadcast_to(np.asarray(give_up_ms, float), (len(entrants), len(keys)))
+    """`run_all` for each candidate at its own rate. Those of one kind run in one batch."""
+    limits_ms = np.broadcast_to(np.asarray(give_up_ms, float), (len(candidates), len(keys)))
     width = 1 if on_cpu() else _WIDTH
-    rules, kinds, outcomes = [as_pytree(each.rule) for each in entrants], defaultdict(list), {}
+    rules, kinds, outcomes = [as_pytree(each.rule) for each in candidates], defaultdict(list), {}
     for place, rule in enumerate(rules):
         kinds[jax.tree.structure(rule), *map(np.shape, jax.tree.leaves(rule))].append(place)
     for places in kinds.values():
@@ -170,17 +172,17 @@ def run_entrants(
         runs = np.arange(count + -count % width)  # padded, so that only one width compiles
         which, cluster = np.divmod(runs % count, len(keys))
         members = (
-            take(stack([(rules[p], entrants[p].learning_rate) for p in places]), which),
+            take(stack([(rules[p], candidates[p].learning_rate) for p in places]), which),
             keys[cluster],
             np.where(runs < count, limits_ms[places][which, cluster], 0),
         )
-        together = spread(_run_entrant, members, job, width=width)
+        together = spread(_run_candidate, members, job, width=width)
         for number, place in enumerate(places):
             outcomes[place] = take(together, slice(number * len(keys), (number + 1) * len(keys)))
-    return [outcomes[place] for place in range(len(entrants))]
+    return [outcomes[place] for place in range(len(candidates))]
 
 
-def _run_entrant(member: tuple[tuple[Rule, Array], PRNGKeyArray, Array], job: Job) -> Outcome:
+def _run_candidate(member: tuple[tuple[Rule, Array], PRNGKeyArray, Array], job: Job) -> Outcome:
     (rule, learning_rate), key, give_up_ms = member
     return run(job.at_rate(learning_rate), rule, key, give_up_ms)
 

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from difffabric.control.nic import Nic
 from difffabric.control.setting import Setting
@@ -101,6 +101,8 @@ class InFlight(NamedTuple):
     now_us: Float[Array, ""]
     due_us: Float[Array, "2 worker shard"]  # infinite until the engine knows, and for no message
     cursor: Cursor | None
+    sending_ports: Bool[Array, " port"]  # the NICs of the server and of its workers
+    server_ports: Int[Array, "1 shard"]  # the switch ports that lead to the server
 
 
 class FabricNetwork(Network):
@@ -199,19 +201,22 @@ class FabricNetwork(Network):
             pauses = Pauses(jnp.asarray(pause_us), jax.random.fold_in(key, 1)) if pause_us else None
             engine, cursor = _begin_background(self.ports, graph, engine, pauses)
         due_us = jnp.full((2, workers, len(self.site.servers)), jnp.inf, float)
-        return InFlight(engine, jnp.zeros((), float), due_us, cursor)
+        return InFlight(engine, jnp.zeros((), float), due_us, cursor, *self._counted_ports())
+
+    def _counted_ports(self) -> tuple[Array, Array]:
+        """Where `read_counters` looks. A pull's ACKs end on the port that leads to the server."""
+        sending = jnp.zeros(self.ports.ports, bool).at[self.paths.data[0]].set(True)
+        back = self.paths.ack[:, : len(self.site.servers)]
+        last_hop = (back < self.ports.ports - 1).sum(axis=0, keepdims=True) - 1
+        return sending, jnp.take_along_axis(back, last_hop, 0)
 
     def read_counters(self, state: InFlight) -> tuple[InFlight, Array, Array]:
         """The CNPs that the server sends are those that its workers' NICs receive."""
-        engine, ports = state.engine, self.ports
+        engine, ports, last = state.engine, self.ports, state.server_ports
         assert engine.counters
-        is_ours = jnp.zeros(ports.ports, bool).at[self.paths.data[0]].set(True)
-        # A pull's ACKs end on the port that leads to the server.
-        back = self.paths.ack[:, : len(self.site.servers)]
-        last = jnp.take_along_axis(back, (back < ports.ports - 1).sum(axis=0, keepdims=True) - 1, 0)
         queue_ms = (engine.queues.bytes[last] / ports.speed[last]).max() / 1000
         state = state._replace(engine=engine.replace(counters=Counters.zero(ports)))
-        return state, queue_ms, engine.counters.cnps.sum(where=is_ours)
+        return state, queue_ms, engine.counters.cnps.sum(where=state.sending_ports)
 
     def order(self, state: InFlight, start: Transfers, cancel: Transfers) -> InFlight:
         others = len(state.engine.busy) - state.due_us.size

@@ -86,9 +86,9 @@ class Arrival(NamedTuple):
     loss: ArrayLike  # on the sender's batch
     norm: ArrayLike  # the gradient's length
     overlap: ArrayLike  # from -1 to 1: how far the model has, since the pull, gone its way
-    transfer_ms: ArrayLike = 0.0  # these three: see `Conditions`
-    queue_ms: ArrayLike = 0.0
-    cnps: ArrayLike = 0.0
+    transfer_ms: ArrayLike  # these three: see `Conditions`
+    queue_ms: ArrayLike
+    cnps: ArrayLike
 
 
 class Conditions(NamedTuple):

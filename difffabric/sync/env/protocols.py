@@ -234,7 +234,7 @@ ADJUSTMENTS = (
     Adjustment("norm", 0.5),
     Adjustment("missed", 0.4),
 )
-_SPACING = (Adjustment("spacing", 0.35),)
+SPACING = Adjustment("spacing", 0.35)
 _LOCAL = (  # see `LocalRule`
     Adjustment("steps", 0.4),  # this and the next: the logarithm
     Adjustment("grace", 0.7),
@@ -245,7 +245,7 @@ _LOCAL = (  # see `LocalRule`
 
 def adjustments(spaced: bool, local: bool) -> tuple[Adjustment, ...]:
     """For a job with a network, and one with local steps, there are more."""
-    return ADJUSTMENTS + _SPACING * spaced + _LOCAL * local
+    return ADJUSTMENTS + (SPACING,) * spaced + _LOCAL * local
 
 
 class Protocol(eqx.Module):

@@ -26,8 +26,8 @@ class Sgd(NamedTuple):
     snapshots: PyTree  # one more than there are workers, so that one is always free
     holds: Int[Array, " worker"]
     inner: optax.OptState  # each worker's
-    pending_count: Float[Array, ""] | None  # this and the next: with local steps
-    early: PyTree  # what has been applied of the pending gradients
+    pending_count: Float[Array, ""] | None  # with local steps: those whose weight is not 0
+    early: PyTree  # with local steps: what has been applied of the pending gradients
 
 
 def init(task: Task, workers: int, key: PRNGKeyArray) -> Sgd:

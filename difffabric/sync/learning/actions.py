@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float
 
 from difffabric.errors import unknown
 from difffabric.sync.env.ledger import Decision, Ledger, Rule, alike
-from difffabric.sync.env.protocols import ADJUSTMENTS, Adjustment, Protocol
+from difffabric.sync.env.protocols import ADJUSTMENTS, SPACING, Adjustment, Protocol
 
 Choices = tuple[Rule, ...]
 Actions = Choices | tuple[Adjustment, ...]
@@ -91,7 +91,7 @@ def _bounded(baseline: Protocol, ledger: Ledger) -> Callable[[Outputs], Outputs]
     """The count, which comes first, stays between 1 and all the workers; no spacing is negative."""
     count = jnp.maximum(baseline.parameter, 1)
     ends = jnp.log(jnp.array([1, jnp.maximum(ledger.workers, count)]) / count) / ADJUSTMENTS[0].unit
-    least = np.array([-MOST_UNITS * (each.name != "spacing") for each in baseline.adjustments[1:]])
+    least = np.array([-MOST_UNITS * (each != SPACING) for each in baseline.adjustments[1:]])
     most = np.full(len(least), MOST_UNITS)
     return lambda amounts: amounts.clip(jnp.append(ends[0], least), jnp.append(ends[1], most))
 

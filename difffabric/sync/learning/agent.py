@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from difffabric.errors import InputError
 from difffabric.sync.env.ledger import Decision, Ledger
 from difffabric.sync.env.models import linear, split
-from difffabric.sync.env.protocols import ADJUSTMENTS, Protocol
+from difffabric.sync.env.protocols import ADJUSTMENTS, SPACING, Protocol
 from difffabric.sync.learning.actions import (
     Actions,
     Advantage,
@@ -108,6 +108,10 @@ class Agent:
     def adjusts(self) -> bool:
         """Whether its actions adjust a baseline. Otherwise it chooses among them."""
         return self.actions[: len(ADJUSTMENTS)] == ADJUSTMENTS
+
+    @property
+    def spaces_releases(self) -> bool:
+        return SPACING in self.actions
 
     def init(self, key: PRNGKeyArray, workers: int) -> PyTree:
         network = self.q_network(self.inputs(workers), self.actions, nnx.Rngs(key))

@@ -103,6 +103,7 @@ def train(
     codesign: bool = False,
     checkpoint: PathLike | None = None,
     progress: Callable[[float], None] | None = None,
+    announce: Callable[[str], None] = lambda stage: None,
 ) -> Trained:
     """Learn a policy that adjusts the job's best tuned baseline; or go on from the policy `start`.
 
@@ -117,7 +118,8 @@ def train(
     `features`, `reward`, `actions` and `q_network` replace the learner's own; `actions="paper"`
     is the RLP paper's three, with every weight 1. With `codesign`, the fabric's DCQCN knobs are
     tuned too. `checkpoint` is a file that progress is saved to; if it exists, training resumes
-    from it, and ends as if it had never stopped.
+    from it, and ends as if it had never stopped. `announce` is told of each stage of the search for
+    the baseline, and `progress` then of the share of the rounds that are done.
     """
     seeds, jobs = tuple(np.atleast_1d(seed).tolist()), [job] if isinstance(job, Job) else list(job)
     if learner not in LEARNERS:
@@ -134,7 +136,7 @@ def train(
     taught = jax.device_put(by_shape(jobs) if len(jobs) > 1 else jobs[0])
     jobs = jax.device_put(jobs)
 
-    origin, name = (start, "the given policy") if start else _origin(jobs, chosen)
+    origin, name = (start, "the given policy") if start else _origin(jobs, chosen, announce)
     fresh = Purpose.VERIFYING.keys(0, math.ceil(FRESH_CLUSTERS / len(jobs)))
     before, rate = _runs(jobs, origin, fresh), float(jobs[0].task.learning_rate)
     workers, baseline = jobs[0].cluster.workers, None
@@ -143,6 +145,7 @@ def train(
         chosen = replace(chosen, baseline=baseline, rounds=rounds)
         if designer:
             chosen = designer = replace(designer, learner=chosen)
+    announce("Training")
     learnings, history = in_chunks(
         taught, chosen, start and start.params, seeds, rounds or rlp.ROUNDS, checkpoint, progress
     )
@@ -203,7 +206,9 @@ def _learner(
     return MonteCarlo(agent, reward, None, jobs[0].cluster.workers, pairs)
 
 
-def _origin(jobs: list[Job], learner: Learner) -> tuple[Policy, str]:
+def _origin(
+    jobs: list[Job], learner: Learner, announce: Callable[[str], None]
+) -> tuple[Policy, str]:
     """The untrained policy, and the name of the baseline that it follows."""
     job, workers = jobs[0], jobs[0].cluster.workers
     agent = replace(learner.agent, q_network=QNetwork)  # which gives 0 if its weights are 0
@@ -211,7 +216,7 @@ def _origin(jobs: list[Job], learner: Learner) -> tuple[Policy, str]:
     params = jax.tree.map(lambda each: np.zeros(each.shape, each.dtype), shapes)
     untrained = partial(Policy, params, agent, workers, float(job.task.learning_rate))
     keys = Purpose.TUNING.keys(0, TUNING_EPISODES)
-    spaced = agent.adjusts and all(each.has_network for each in jobs)
+    spaced = agent.spaces_releases
     if len(jobs) > 1 and agent.adjusts and job.task.is_local:
         name = "delayed-nesterov"
         return untrained(Protocol.named(name, workers).adjustable(workers, spaced)), name
@@ -219,8 +224,9 @@ def _origin(jobs: list[Job], learner: Learner) -> tuple[Policy, str]:
         asp = Protocol.named("asp", weights="adaptive")
         return untrained(asp.adjustable(workers, spaced)), "asp+adaptive"
     if agent.adjusts:
-        name, best = next(iter(search.best_pairs(job, catalog(job), keys).items()))
+        name, best = next(iter(search.best_pairs(job, catalog(job), keys, announce).items()))
         return untrained(best.at_rate_of(job).adjustable(workers, spaced)), name
+    announce("Tuning k-busy")
     counts = catalog(job)["k-busy"].choices
     nearest = {f"k-busy-{k}": untrained(Protocol.named("k-busy", k, "adaptive")) for k in counts}
     keys = keys[: search.CLIMBING]
