@@ -204,7 +204,7 @@ class Setting(Shown):
         for kmin, kmax in self.threshold_pairs():
             for low, high in np.broadcast(self[kmin], self[kmax]):
                 if low > high:
-                    raise InputError(f"{kmin} = {low:g} is above {kmax} = {high:g}")
+                    raise InputError(f"{kmin} = {low:g} is above {kmax} = {high:g}; give both")
 
     def check_classes(self, names: Sequence[str]) -> None:
         """Refuses a knob of a class that the fabric lacks."""

@@ -165,8 +165,7 @@ def _at(record: Record, job: Job, message: int, at_us: float, span_us: float) ->
         blamed = load.slowness(root)[0] if cause == Cause.SLOW_LINK else root
         shares.append((paused, cause, blamed, root))
     if (dropped := record.dropped_bytes[own, ports]).any():
-        # A sender that sends nothing at all waits for its timeout.
-        timed_out, resent = idle * (record.gbps[row, ports[0]] == 0), record.wasted[own, bottleneck]
+        timed_out, resent = idle * record.is_silent(row, ports[0]), record.wasted[own, bottleneck]
         shares.append(
             (timed_out + sending * resent, Cause.LOSS, int(ports[dropped.argmax()]), None)
         )

@@ -126,7 +126,12 @@ class Diagnosis(Shown):
                 f"{paused_us / spells['paused_us'].sum():.0%} of the time paused began at {port}: "
                 f"{longest['cause']}, filled by the messages of {longest['traffic']}. "
                 f"In {len(own):,} spell{'s' * (len(own) > 1)} from {own['start_us'].min():,.0f} to "
-                f"{own['end_us'].max():,.0f} us it paused up to {own['ports_paused'].max():,} ports"
+                f"{own['end_us'].max():,.0f} us it paused "
+                + (
+                    f"up to {ports:,} ports"
+                    if (ports := own["ports_paused"].max()) > 1
+                    else "1 port"
+                )
                 + (f", and delayed {delays_text(delayed)}." if delayed else ".")
             )
         if len(spells) and not said:

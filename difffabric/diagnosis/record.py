@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from difffabric.diagnosis.causes import Cause, unheeded
@@ -54,6 +55,9 @@ class Record:
             np.pad(np.asarray(rows), ((0, 0), (0, 1)))
             for rows in (series.queue_kb, series.paused, series.gbps)
         )
+        # A row in which no step ended lies within one long step, and has the next row's means.
+        covered_us = pd.Series(np.asarray(series.covered_us))
+        self.jump_us = covered_us.replace(0, np.nan).bfill().where(covered_us == 0, 0).to_numpy()
         self.usual_gbps = self._per_port(self.fabric.usual_gbps)
         # Steps do not end where rows do. Scaled so, each port's rows add up to its time paused.
         in_rows_us = self.paused.sum(axis=0, dtype=float) * self.row_us
@@ -64,6 +68,11 @@ class Record:
 
     def row(self, at_us: float) -> int:
         return min(int(at_us / max(self.row_us, 1e-9)), self.rows - 1)
+
+    def is_silent(self, row: int, nic: int) -> bool:
+        """Whether a NIC sent nothing, as while its senders wait for a timeout."""
+        in_timeout = self.jump_us[row] > self.scenario.nic.retransmit_timeout_us / 2
+        return bool(in_timeout or self.gbps[row, nic] == 0)
 
     def load(self, from_us: float, to_us: float) -> "Load":
         sending = (self.start_us <= to_us) & (self.finish_us > from_us) & self.traffic.crosses

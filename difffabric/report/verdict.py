@@ -282,6 +282,9 @@ def of_a_run(result: Result, jobs: pd.DataFrame, spread: pd.DataFrame | None) ->
         f"{duration(float(result.queue_delay_us))} in queues, and the longest queue is "
         f"{float(result.peak_queue_kb):,.0f} KB."
     )
+    if result.dropped_share > 0:
+        who = "Switches" if result._scenario().fabric.is_lossy else "PFC watchdogs"
+        yield f"{who} drop bytes that come to {float(result.dropped_share):.2%} of the traffic."
 
 
 def _label(figure: str) -> str:

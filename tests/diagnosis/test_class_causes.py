@@ -4,7 +4,7 @@ import pytest
 
 from difffabric import Nic, Scenario, Traffic, compare, diagnose, simulate
 from difffabric.diagnosis.counters import forecast
-from difffabric.fabric import SlowReceiver, TrafficClass, star
+from difffabric.fabric import Pfc, SlowReceiver, TrafficClass, star
 from difffabric.formats.devices.counters import read_counters
 
 pytestmark = pytest.mark.slow
@@ -28,6 +28,15 @@ def test_loss_is_named_with_its_port_and_shows_in_the_counters():
     assert found.delay_us == pytest.approx(float(result.completion_us) - 4 * 163, rel=0.25)
     dropped = forecast(result).query("counter == 'Drop/pkts'")["rise"].sum()
     assert dropped == pytest.approx(float(result.dropped_share) * 8e6 / 4096, rel=0.01)
+
+
+def test_a_long_timeout_after_a_watchdog_is_loss_and_no_slow_recovery():
+    fabric = FABRIC.replace(
+        slow_receivers=(SlowReceiver(0, 0, until_us=3000),), pfc=Pfc(watchdog_us=1000)
+    )
+    result = simulate(Scenario(fabric, INCAST), record=True)
+    delays_us = diagnose(result).findings.groupby("cause")["delay_us"].sum()
+    assert delays_us["loss"] == pytest.approx(67_109 - 2000, rel=0.05)
 
 
 def test_a_slow_receiver_is_not_taken_for_a_slow_link():
