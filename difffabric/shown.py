@@ -17,5 +17,5 @@ class Shown:
     def _repr_html_(self) -> str | None:
         return self._as("html")
 
-    def _as(self, form: str) -> Any:
-        return resolve_name("difffabric.report:shown_as")(form, self)
+    def _as(self, form: str, *options: Any) -> Any:
+        return resolve_name("difffabric.report:shown_as")(form, self, *options)

@@ -10,6 +10,8 @@ FORMS = {
     "engine.Result": {"figure": "plots:plot_result", "html": "notebook:result_html"},
     "diagnosis.Diagnosis": {"figure": "diagnosis:plot_diagnosis"},
     "comparison.Comparison": {"figure": "plots:plot_comparison"},
+    "sync.Comparison": {"figure": "sync:plot_comparison", "html": "notebook:policies_html"},
+    "sync.Trained": {"figure": "sync:plot_training"},
     "tuning.Sensitivity": {"figure": "plots:plot_sensitivity"},
     "tuning.Tuned": {
         "figure": "tuning:plot_curve",
@@ -21,10 +23,10 @@ FORMS = {
 }
 
 
-def shown_as(form: str, subject: Any) -> Any:
+def shown_as(form: str, subject: Any, *options: Any) -> Any:
     """None if the subject has no such form."""
     for kind in type(subject).__mro__:
         package = kind.__module__.removeprefix("difffabric.").partition(".")[0]
         if function := FORMS.get(f"{package}.{kind.__name__}", {}).get(form):
-            return resolve_name(f"{__name__}.{function}")(subject)
+            return resolve_name(f"{__name__}.{function}")(subject, *options)
     return None

@@ -52,5 +52,10 @@ def result_html(result: Result) -> str | None:
     return table_html(tables.figures(result)) + _notes(reason or "")
 
 
+def policies_html(comparison: Any) -> str:
+    """Of `sync.compare`, whose module would load Flax."""
+    return table_html(comparison.table.astype(object).replace({pd.NA: None}))
+
+
 def _notes(*texts: str) -> str:
     return "".join(f"<p>{escape(text)}</p>" for text in texts if text)

@@ -14,6 +14,7 @@ import pandas as pd
 from jax.typing import ArrayLike
 
 from difffabric.errors import InputError, unknown
+from difffabric.shown import Shown
 from difffabric.sync import search
 from difffabric.sync.baselines import catalog
 from difffabric.sync.env import episode
@@ -74,7 +75,7 @@ def judge(job: Job, candidates: Mapping[str, Candidate], episodes: int, seed: in
 
 
 @dataclass(frozen=True, eq=False)
-class Comparison:
+class Comparison(Shown):
     """`runs` has a row for each policy and cluster. A run that missed counts at the time cap."""
 
     job: Job
@@ -210,9 +211,7 @@ class Comparison:
 
     def plot(self, policies: Iterable[str] | None = None, cluster: int = 0) -> "Figure":
         """Every policy's time; and on one cluster, accuracy against time and workers' timelines."""
-        from difffabric.report.sync import plot_comparison
-
-        return plot_comparison(self, policies, cluster)
+        return self._as("figure", policies, cluster)
 
     def to_dict(self) -> dict[str, Any]:
         rows = self.table.set_index("policy").to_dict("index")
@@ -238,11 +237,6 @@ class Comparison:
             "speedup": self.headline(),
             "explanation": self.explanation(),
         }
-
-    def _repr_html_(self) -> str:
-        from difffabric.report.notebook import table_html
-
-        return table_html(self.table.astype(object).replace({pd.NA: None}))
 
     def __repr__(self) -> str:
         return self.table.to_string(index=False)

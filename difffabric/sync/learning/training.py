@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from difffabric import batch
 from difffabric.control.setting import Setting
 from difffabric.errors import InputError, unknown, warn
 from difffabric.files import PathLike
+from difffabric.shown import Shown
 from difffabric.sync import search
 from difffabric.sync.baselines import catalog
 from difffabric.sync.env import episode
@@ -34,9 +35,6 @@ from difffabric.sync.learning.monte_carlo import MonteCarlo, by_shape
 from difffabric.sync.learning.policy import Policy
 from difffabric.sync.learning.rounds import REPLICAS, in_chunks
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 LEARNERS = ("monte-carlo", "rlp")
 RUNS, _MOST_RUNS = 64, 256  # of each seed in a round, by default: on a CPU, and on an accelerator
 # By default a training ends at the first of these, but has the least rounds.
@@ -54,7 +52,7 @@ class _Verdict(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Trained:
+class Trained(Shown):
     """A policy for each seed; after co-design, a setting too. `history` has a row for each seed
     and chunk of rounds, which sums up its exploring runs.
 
@@ -77,11 +75,6 @@ class Trained:
     @property
     def setting(self) -> Setting | None:
         return self.settings[0] if self.settings else None
-
-    def plot(self) -> "Figure":
-        from difffabric.report.sync import plot_training
-
-        return plot_training(self)
 
     def __repr__(self) -> str:
         return f"Trained(seeds={self.seeds}, pushes={self.history.pushes.max():,})"
