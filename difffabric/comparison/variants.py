@@ -13,9 +13,9 @@ import numpy as np
 from difffabric import units
 from difffabric.comparison.file_keys import with_key
 from difffabric.control.controller import Controller, check_controller
-from difffabric.control.knobs import class_knob
+from difffabric.control.knobs import Knob, class_knob
 from difffabric.control.law import RateLaw
-from difffabric.control.laws import EVERY_KNOB
+from difffabric.control.laws import EVERY_KNOB, LAW_KNOBS, law_of
 from difffabric.errors import InputError, at, unknown
 from difffabric.fabric.classes import class_name
 from difffabric.fabric.names import Devices, numbered
@@ -75,7 +75,10 @@ def variants_of(
         own = changes.pop("law") if isinstance(changes.get("law"), RateLaw) else mode
         steered = changes.pop("controller", controller)
         with at(said or name):
-            scenario, tuned = _changed(source, changes), _answer(changes.get("tuned"))
+            scenario, tuned = (
+                _changed(source, changes, law_of(own).knobs),
+                _answer(changes.get("tuned")),
+            )
             check_controller(steered, scenario.step_us)
         shown = ", ".join(filter(None, (name * (len(named) > 1), said)))
         variants.append(Variant(shown, scenario, tuned, own, steered))
@@ -113,7 +116,10 @@ def _key(written: str) -> str:
     return _LONG_FORMS.get(key, key)
 
 
-def _changed(source: Input, changes: Mapping[str, Any]) -> Scenario:
+def _changed(source: Input, changes: Mapping[str, Any], of_law: Sequence[Knob]) -> Scenario:
+    """`of_law` are the knobs of the user's own law, if this variant runs under one."""
+    own = {knob.name: changes[knob.name] for knob in of_law if knob.name in changes}
+    changes = {key: value for key, value in changes.items() if key not in own}
     direct = [key for kind in _DIRECT for key in changes if key.partition(".")[0] == kind]
     direct += [*filter(class_knob, changes)]
     in_file = [key for key in changes if key not in direct]
@@ -132,10 +138,15 @@ def _changed(source: Input, changes: Mapping[str, Any]) -> Scenario:
         )
     names = [key for key in direct if key in ("law", *EVERY_KNOB) or class_knob(key)]
     knobs = {name: settings.knob_value(name, changes[name]) for name in names}
+    acting = {*LAW_KNOBS[scenario.setting.law], *(knob.name for knob in of_law)}
+    if (held := scenario.setting.own).keys() - acting:  # those of another variant's law
+        kept = {name: value for name, value in held.items() if name in acting}
+        scenario = scenario.replace(setting=replace(scenario.setting, own=kept))
     if "preset" in changes:
         scenario = settings.adopt(scenario, changes["preset"])
-    if knobs:
-        scenario = scenario.replace(setting=scenario.setting.overlaid(knobs, scenario))
+    if knobs or own:
+        setting = scenario.setting.overlaid(knobs | own, scenario, of_law)
+        scenario = scenario.replace(setting=setting)
     for key in (key for key in direct if key not in knobs):
         scenario = _with_fabric_key(scenario, key, changes[key])
     return scenario

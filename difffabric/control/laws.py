@@ -43,6 +43,8 @@ def law_of(mode: str | RateLaw, setting: Setting | None = None) -> RateLaw:
     if not isinstance(mode, str) or mode not in MODES:
         if isinstance(mode, str) and mode.lower() in LAWS:
             raise InputError(f'{mode} is a law, not a mode: set law = "{mode}" in the setting')
+        if isinstance(mode, type) and issubclass(mode, RateLaw):
+            raise InputError(f"give an instance of the law: mode={mode.__name__}()")
         raise unknown("mode", str(mode), MODES)
     if mode not in (forms := LAWS[law].forms):
         raise InputError(f"{law.upper()} has no {mode} mode; use {' or '.join(forms)}")

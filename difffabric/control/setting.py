@@ -246,7 +246,11 @@ class Setting(Shown):
         return replace(spread, nics=self.nics)
 
     def __getitem__(self, name: str) -> Value:
-        return getattr(self, name) if name in KNOBS else (self.own | self.of_classes)[name]
+        if name in KNOBS:
+            return getattr(self, name)
+        if name not in (further := self.own | self.of_classes):
+            raise unknown("knob", name, [*KNOBS, *further])
+        return further[name]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Setting) and self.to_dict() == other.to_dict()

@@ -1,6 +1,7 @@
 """An empty fabric at time 0, and a setting as the step reads it."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -81,7 +82,7 @@ def init(
         law=law,
         control=control,
         paths=paths,
-        rates=law.init(control.parameters, paths.line_mbps),
+        rates=_first_rates(law, control, paths),
         senders=Senders(
             each, each, each, each, Bounds(each, each), Stall(each, each) if stalls else None
         ),
@@ -138,6 +139,13 @@ def seed_bits(seed: ArrayLike) -> UInt32[Array, ""]:
     seed = jnp.asarray(seed)
     is_key = jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key) or seed.shape == (2,)
     return jax.random.bits(seed, dtype=jnp.uint32) if is_key else seed.astype(jnp.uint32)
+
+
+def _first_rates(law: RateLaw, control: Control, paths: Paths) -> Any:
+    rates = law.init(control.parameters, paths.line_mbps)
+    if not hasattr(rates, "rate_mbps"):
+        raise InputError(f"{type(law).__name__}.init must return a NamedTuple with `rate_mbps`")
+    return rates
 
 
 def _red(network: Network, setting: Setting) -> Red:

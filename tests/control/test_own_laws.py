@@ -5,13 +5,14 @@ from typing import NamedTuple
 import pytest
 from small import incast
 
-from difffabric import InputError, Knob, RateLaw, compare, simulate
+from difffabric import InputError, Knob, RateLaw, Scenario, Setting, Traffic, compare, simulate
 from difffabric.comparison.variants import variants_of
 from difffabric.control.dctcp import Dctcp
 from difffabric.control.hpcc import Hpcc
 from difffabric.control.knobs import KNOBS
 from difffabric.control.laws import law_of
 from difffabric.control.timely import Timely
+from difffabric.fabric import star
 
 
 class Rate(NamedTuple):
@@ -77,3 +78,42 @@ def test_a_law_of_ones_own_is_compared_beside_a_built_in_one():
     times_us = compare(incast(), {"law": ["dcqcn", named("rate")]}, seeds=2).table["time_us"]
     assert times_us[0] == pytest.approx(float(simulate(incast()).completion_us), rel=0.15)
     assert times_us[1] == pytest.approx(2e6 * 1.048 / 1250, rel=0.02)
+
+
+class Paced(RateLaw):
+    knobs = (Knob("pace", "", 1.0, (0.01, 1), 0.01, None, "share of line rate"),)
+
+    class State(NamedTuple):
+        rate_mbps: object
+
+    def init(self, setting, line_mbps):
+        return self.State(setting["pace"] * line_mbps)
+
+    def react(self, setting, state, feedback):
+        return state
+
+
+@pytest.mark.slow
+def test_a_laws_own_knob_can_be_varied_and_kept_beside_other_laws():
+    scenario = Scenario(star(2), Traffic.of(0, 1, 4e6))
+    fast, slow = compare(scenario, {"pace": [1, 0.5]}, mode=Paced(), seeds=2).table["time_us"]
+    assert slow == pytest.approx(2 * fast, rel=0.02)
+    halved = scenario.replace(setting=Setting.from_dict({"pace": 0.5}, Paced.knobs))
+    beside = compare(halved, {"law": ["dcqcn", Paced()]}, seeds=2).table["time_us"]
+    assert beside.tolist() == pytest.approx([fast, slow], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("methods", "said"),
+    [
+        ({"init": lambda self, setting, line: {"rate_mbps": line}}, "NamedTuple with `rate_mbps`"),
+        ({"init": lambda self, setting, line: self.State(setting["pce"])}, "did you mean 'pace'"),
+        ({"react": lambda self, setting, state, _: self.State(1.0)}, "keep its state's shapes"),
+    ],
+)
+def test_a_beginners_mistake_in_a_law_is_named(methods, said):
+    scenario, law = Scenario(star(2), Traffic.of(0, 1, 4e6)), type("Mine", (Paced,), methods)
+    with pytest.raises(InputError, match=said):
+        simulate(scenario, mode=law())
+    with pytest.raises(InputError, match=r"mode=Mine\(\)"):
+        simulate(scenario, mode=law)

@@ -15,6 +15,7 @@ from difffabric.engine.types import (
     Sent,
     State,
 )
+from difffabric.errors import InputError
 
 
 def react(network: Network, state: State, sent: Sent, heard: Echo, dt: Scalar) -> State:
@@ -76,7 +77,14 @@ def cnp_share(network: Network, state: State, mark_rate: PerConnection) -> PerCo
 
 
 def _reacted(state: State, feedback: Feedback) -> State:
-    return state.replace(rates=state.law.react(state.control.parameters, state.rates, feedback))
+    rates = state.law.react(state.control.parameters, state.rates, feedback)
+    was, now = (jax.tree.map(jnp.shape, each) for each in (state.rates, rates))
+    if was != now:
+        raise InputError(
+            f"{type(state.law).__name__}.react must keep its state's shapes, {was}, but gives "
+            f"{now}: in `init`, make each field from `line_mbps`"
+        )
+    return state.replace(rates=rates)
 
 
 def _base_rtt_us(network: Network, state: State) -> PerConnection:
