@@ -1,11 +1,13 @@
 """What differs between a CPU, where a whole loop is one kernel, and an accelerator."""
 
 import ctypes
+import gc
 import platform
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, wraps
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -29,6 +31,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 }
 _WORTH_A_DEVICE = 2**14  # connections that each core would have to step
 _CORES_BESIDE = 16  # not this machine's count, since all the processes of a job must choose alike
+_MOST_MAPPINGS = 45_000  # of the 65,530 that Linux allows by default; a tuning adds some 2,000
+_A_SMALL_PROGRAM_S = 0.05
 _SLOW = (
     "runs are several times slower under this JAX, unless difffabric.use_cache() is called before "
     "JAX computes anything; or use Python 3.12"
@@ -84,14 +88,19 @@ def jit(function: Callable[..., Any], static_argnames: tuple[str, ...] = ()) -> 
 
 @cache
 def _return_memory_after_compiling() -> None:
-    """glibc keeps what the compiler has freed: half a GiB for each gradient."""
-
-    def trim(event: str, duration_secs: float, **_: str | int) -> None:
-        if event.endswith("backend_compile_duration") and duration_secs > 1:
-            ctypes.CDLL(None).malloc_trim(0)
-
     if platform.libc_ver()[0] == "glibc":
-        jax.monitoring.register_event_duration_secs_listener(trim)
+        jax.monitoring.register_event_duration_secs_listener(_return_memory)
+
+
+def _return_memory(event: str, duration_secs: float, **_: str | int) -> None:
+    if not event.endswith("backend_compile_duration") or duration_secs < _A_SMALL_PROGRAM_S:
+        return
+    # Each kernel that JAX keeps is mapped on its own, and Linux ends a process that maps too many.
+    if Path("/proc/self/maps").read_bytes().count(b"\n") > _MOST_MAPPINGS:
+        jax.clear_caches()
+        gc.collect()
+    if duration_secs > 1:  # glibc keeps what the compiler has freed: half a GiB for each gradient
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def one_by_one(function: Callable[..., Any]) -> Callable[..., Any]:

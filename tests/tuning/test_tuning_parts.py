@@ -189,7 +189,8 @@ def test_only_the_fabric_as_given_lifts_the_guards():
         objective = Objective.of(limits={"completion_us": None})
         return len(Problem.of([incast()], objective, **options).guards)
 
-    assert guards() == guards(conditions=[Condition(buffer=0.5)]) == len(guards_of(incast()).bytes)
+    (of_its_class,) = guards_of(incast())
+    assert guards() == guards(conditions=[Condition(buffer=0.5)]) == len(of_its_class.bytes)
     assert guards(conditions=[]) == 0
 
 
@@ -197,7 +198,7 @@ def test_only_the_fabric_as_given_lifts_the_guards():
     ("fabric", "links"), [(star(2), 2), (FAST_UPLINKS.fabric, 4), (fat_tree(4), 6)]
 )
 def test_every_hop_of_the_guards_ring_crosses_the_top_tier(fabric, links):
-    guards = guards_of(Scenario(fabric, Traffic.of([0], [1], 1e6)))
+    (guards,) = guards_of(Scenario(fabric, Traffic.of([0], [1], 1e6)))
     in_ring = guards.bytes["a ring across the fabric"] > 0
     assert in_ring.sum() == len(fabric.hosts)
     assert ((route(guards.scenario).data[in_ring] >= 0).sum(axis=1) == links).all()
