@@ -74,9 +74,11 @@ def _patterns(hosts: int) -> dict[str, Flows]:
     return {
         "a few senders with long messages": incast(2, 3),
         "an all-to-all of a few hosts": all_to_all(6, 2),
+        "an all-to-all with a popular host": all_to_all(6, 0.5) | incast(5, 1.5),
         "a ring across the fabric": ring(2),
         "a burst, and then a long transfer": incast(8, 1) | incast(1, 2),
         "many senders to one": incast(24, 2),
+        "a long burst": incast(8, 0.7),
         "a short burst": incast(6, 0.2),
         "a very short burst": incast(4, 0.05),
         "two messages to one host": incast(2, 0.4),

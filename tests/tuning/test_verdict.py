@@ -6,7 +6,7 @@ from tuning_support import incast
 
 from difffabric import InputError, Scenario, Traffic, simulate, sweep, tune
 from difffabric.diagnosis.jobs import job_table, times_us
-from difffabric.fabric import gpu_cluster, leaf_spine
+from difffabric.fabric import gpu_cluster, leaf_spine, star
 from difffabric.report.verdict import rollout_advice
 from difffabric.traffic import TrainingJob
 from difffabric.tuning import rollout
@@ -80,6 +80,27 @@ def test_senders_that_are_pinned_at_one_jobs_fair_share_pass_only_without_the_gu
     pinned, today = other_traffic(incast(), [PINNED, TODAY], 2, random())
     assert pinned > 0.2 and today == 0
     assert choice(guarded, {"pinned": PINNED, "sooner": SOONER}).setting == SOONER
+
+
+@pytest.mark.slow
+def test_quick_cuts_that_spare_short_and_long_incasts_but_slow_those_between_are_caught():
+    """Under them a parameter server of seven workers takes 9% longer."""
+    fabric = star(10, gbps=400, buffer_bytes=8 * 2**20)
+    scenario = Scenario(fabric, Traffic.of([1, 2], 0, 1e6), "connectx", "connectx")
+    timers = {"alpha_interval_us": 50, "decrease_interval_us": 50, "increase_timer_us": 55}
+    today = scenario.setting.replace(
+        **timers,
+        g=1 / 256,
+        ai_mbps=80,
+        hai_mbps=800,
+        min_rate_mbps=1000,
+        kmin_kb=1600,
+        kmax_kb=6400,
+    )
+    quick = today.replace(
+        decrease_interval_us=4, increase_timer_us=20, ai_mbps=514, min_rate_mbps=12_000
+    )
+    assert other_traffic(scenario.replace(setting=today), [quick], 8, random())[0] > 0.1
 
 
 def test_the_whole_traffic_chooses_among_the_finalists():
