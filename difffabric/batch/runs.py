@@ -109,7 +109,7 @@ def _gradient(run: Run, law: RateLaw, loss: Loss, by: tuple[str, ...]) -> Gradie
 
 
 def _by_port_again(by_port: Callable[[Any], Any], slopes: np.ndarray) -> np.ndarray:
-    return np.append(by_port(slopes), 0) if slopes.ndim else slopes
+    return np.append(by_port(slopes), [0]) if slopes.ndim else slopes
 
 
 def _with_room(

@@ -67,7 +67,7 @@ def _marks_at_the_ends(result: Result) -> tuple[PerPort, PerPort]:
     """
     routing, size = Routing(scenario := result._scenario()), scenario.traffic.bytes
     start_us, finish_us = np.minimum([result.start_us, result.finish_us], float(result.elapsed_us))
-    edges_us = np.append(routing.change_us, np.inf)
+    edges_us = np.append(routing.change_us, [np.inf])
 
     def stretches() -> Iterator[tuple[Paths, np.ndarray]]:
         """The paths between two changes of capacity, and the bytes that took them."""
@@ -79,7 +79,7 @@ def _marks_at_the_ends(result: Result) -> tuple[PerPort, PerPort]:
     sent, arriving, carried = np.zeros((3, scenario.fabric.ports + 1))
     for paths, part in stretches():
         carried += paths.by_port(part)
-    per_byte = np.append(result.port_marks, 0) / carried.clip(1)
+    per_byte = np.append(result.port_marks, [0]) / carried.clip(1)
     for paths, part in stretches():
         marks = part * paths.mean(per_byte).sum(axis=1)
         sent += paths.first.by_port(marks)

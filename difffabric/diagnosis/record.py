@@ -45,7 +45,7 @@ class Record:
         _, marks, paused_us, self.sent_bytes, self.dropped_bytes = (
             np.pad(np.asarray(each, float), ((0, 0), (0, 1))) for each in result.by_class
         )
-        queues = np.broadcast_to(np.append(in_switch_kb, 0), marks.shape)
+        queues = np.broadcast_to(np.append(in_switch_kb, [0]), marks.shape)
         self.signals = marks if scenario.setting.heeds_marks else queues
         self.pause_shares = paused_us / paused_us.sum(axis=0).clip(1e-9)
         self.is_slowed = ~unheeded(scenario) & (self.traffic.fixed_gbps == 0)  # by those
@@ -61,7 +61,7 @@ class Record:
         self.usual_gbps = self._per_port(self.fabric.usual_gbps)
         # Steps do not end where rows do. Scaled so, each port's rows add up to its time paused.
         in_rows_us = self.paused.sum(axis=0, dtype=float) * self.row_us
-        self.paused = self.paused * np.append(result.port_paused_us, 0) / in_rows_us.clip(1e-9)
+        self.paused = self.paused * np.append(result.port_paused_us, [0]) / in_rows_us.clip(1e-9)
 
     def _per_port(self, link_gbps: np.ndarray) -> PerPort:
         return np.append(np.repeat(link_gbps, 2) * self.scenario.nic.efficiency, np.inf)
@@ -78,7 +78,7 @@ class Record:
         sending = (self.start_us <= to_us) & (self.finish_us > from_us) & self.traffic.crosses
         messages, change = np.flatnonzero(sending), self.routing.change(to_us)
         capacity_gbps = self._per_port(self.routing.link_gbps[change].clip(1e-4))
-        drain_gbps = np.append(self.routing.drain_gbps[change].clip(1e-4), np.inf)
+        drain_gbps = np.append(self.routing.drain_gbps[change].clip(1e-4), [np.inf])
         paths, is_drained = self.routing.paths(change).of(messages), drain_gbps < capacity_gbps
         return Load(self, messages, paths, np.minimum(capacity_gbps, drain_gbps), is_drained)
 

@@ -111,7 +111,7 @@ def on_host(scenario: Scenario, pooled: bool = True) -> Model:
         limit_us += _LEAST_LIMIT_US + network.change_us[-1]
     schedule = schedule_of(traffic, queue_pair, times, float(network.step_us), pooled)
     if len(fabric.classes) > 1:
-        schedule = schedule.replace(traffic_class=np.append(classes, 0))
+        schedule = schedule.replace(traffic_class=np.append(classes, [0]))
     slots: tuple[Slots, ...] = ()
     if forwarding is None:
         slots = slots_for(traffic, schedule, routes, times.alone_us, network)
@@ -155,7 +155,7 @@ def per_port(scenario: Scenario, setting: Setting, spelled_out: bool = False) ->
     if not setting.groups and (setting.by == "port" or not spelled_out):
         return setting
     fabric = scenario.fabric
-    index = np.append(scenario.group_of_ports(setting), 0)
+    index = np.append(scenario.group_of_ports(setting), [0])
     at_host_speed = setting.by in ("fabric", "tier")
     scale = np.append(fabric.port_gbps / fabric.host_gbps, 1) if at_host_speed else 1
 

@@ -129,7 +129,7 @@ def with_bytes(model: Model, sizes: np.ndarray) -> Model:
     """A model whose messages all start at the outset, with other sizes. Those of 0 are left out."""
     model = jax.tree.map(np.asarray, model)
     schedule, kept = model.schedule, np.flatnonzero(sizes)
-    rows, place = np.append(kept, schedule.messages), np.arange(len(kept))
+    rows, place = np.append(kept, [schedule.messages]), np.arange(len(kept))
     first = np.argsort(schedule.connection[kept])
     schedule = schedule.replace(
         **{
@@ -137,9 +137,9 @@ def with_bytes(model: Model, sizes: np.ndarray) -> Model:
             for k in Schedule.BY_MESSAGE
         }
     ).replace(
-        bytes=np.append(sizes[kept], 0),
-        connection=np.append(first.argsort(), 0),
-        sequence=np.append(first, len(kept)),
+        bytes=np.append(sizes[kept], [0]),
+        connection=np.append(first.argsort(), [0]),
+        sequence=np.append(first, [len(kept)]),
         begin=place,
         end=place + 1,
         first=first,

@@ -33,7 +33,7 @@ def schedule_of(
     laid = order[~np.isin(order, pool)]
     laid = laid[np.argsort(chain[laid], kind="stable")]
     begin = np.flatnonzero(np.diff(chain[laid], prepend=NONE))
-    end = np.append(begin[1:], len(laid))
+    end = np.append(begin[1:], [len(laid)])
     # Sums by port are quicker when neighbours in the arrays use different ports.
     shuffled = np.random.default_rng(0).permutation(len(begin))
     connection = np.zeros(count, int)

@@ -164,7 +164,7 @@ class Server:
         known["local_steps"] = ledger.local and ledger.local.usual_steps
         self._workers.append(worker)
         self._expired.discard(worker)
-        self._resize(lambda name, old: np.append(old, known.get(name, 0)).astype(old.dtype))
+        self._resize(lambda name, old: np.append(old, [known.get(name, 0)]).astype(old.dtype))
         return Answer(self._release([worker]), 0.0, False)
 
     def leave(self, worker: int, now_ms: float) -> Answer:

@@ -105,7 +105,7 @@ def _without_skew(scenario: Scenario) -> Model | None:
     even = pd.Series(traffic.bytes).groupby(groups).transform("mean").to_numpy()
     if np.allclose(even, traffic.bytes, rtol=0.05):
         return None
-    return model._replace(schedule=replace(model.schedule, bytes=to_device(np.append(even, 0))))
+    return model._replace(schedule=replace(model.schedule, bytes=to_device(np.append(even, [0]))))
 
 
 # Each gives None where the scenario has no such trouble.

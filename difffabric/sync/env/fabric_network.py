@@ -161,7 +161,7 @@ class FabricNetwork(Network):
         ports, paths = with_queues(ports), _paths(ports, together, forwarding, classes)
         if site.background is not None:
             schedule = to_device(after_idle(on_host(parts[1], pooled=False).schedule, ours))
-            with_stand_in = np.append(ours + np.arange(schedule.messages), ours)
+            with_stand_in = np.append(ours + np.arange(schedule.messages), [ours])
             graph = _graph(schedule, _taken(paths, with_stand_in))
         shard_bytes = jnp.asarray(site.exchange.bytes[0], float)
         return cls(
