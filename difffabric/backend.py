@@ -76,6 +76,9 @@ def _cache_folder() -> Path:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
         raise PermissionError(folder)
+    # JAX 0.10 writes nothing more once an entry lacks its time of use, as an interrupted one may.
+    for entry in folder.glob("*-cache"):
+        entry.with_name(entry.name.removesuffix("cache") + "atime").open("ab").close()
     return folder
 
 

@@ -218,7 +218,7 @@ def test_the_library_warns_where_jax_is_slow_without_flags(monkeypatch, recwarn)
         compiling.options()
 
 
-def test_the_commands_own_cache_drops_what_does_not_fit(tmp_path):
+def test_the_commands_own_cache_drops_what_does_not_fit_though_it_has_no_time_of_use(tmp_path):
     script = """
 from difffabric import backend
 backend.MAX_CACHE_BYTES = 50_000
@@ -228,7 +228,6 @@ jax.jit(abs)(1.0)
 """
     (old := tmp_path / "difffabric/jax/old-cache").parent.mkdir(parents=True)
     old.write_bytes(bytes(50_000))
-    old.with_name("old-atime").write_bytes(bytes(8))
     kept = {k: v for k, v in os.environ.items() if "CACHE" not in k}
     more = {"XDG_CACHE_HOME": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     subprocess.run([sys.executable, "-c", script], env=kept | more, check=True)
