@@ -213,7 +213,7 @@ def summary(table):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--seeds", type=int, nargs=2, default=(0, 20), metavar=("FROM", "TO"))
+    parser.add_argument("--seeds", type=int, nargs=2, default=(20, 40), metavar=("FROM", "TO"))
     parser.add_argument("--nic", action="append", choices=NICS)
     parser.add_argument("--ns3", type=Path, help="HPCC's build/scratch/third")
     arguments = parser.parse_args()
