@@ -101,6 +101,11 @@ CLASS_KNOBS = {name: KNOBS[name] for name in THRESHOLDS} | {
 }
 
 
+def is_weight(name: str) -> bool:
+    """Whether a knob is a class's weight, which unlike its thresholds is one for all ports."""
+    return name.endswith(".weight")
+
+
 def class_knob(name: str) -> Knob | None:
     """The knob that a name such as `storage.kmin_kb` stands for."""
     owner, _, knob = str(name).partition(".")

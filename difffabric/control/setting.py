@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from difffabric.control.knobs import KNOBS, THRESHOLDS, Knob, class_knob
+from difffabric.control.knobs import KNOBS, THRESHOLDS, Knob, class_knob, is_weight
 from difffabric.control.laws import (
     EVERY_KNOB,
     LAW_KNOBS,
@@ -313,7 +313,7 @@ def _apart(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, tuple]]
     usual, nics = dict(values), {}
     for name, by_nic in values.items():
         if isinstance(by_nic, Mapping):
-            if name.endswith(".weight"):
+            if is_weight(name):
                 raise InputError(f"{name} is one number, for all ports")
             if (others := _others(name)) not in by_nic:
                 by = "port" if class_knob(name) else "NIC"

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from difffabric.control.knobs import is_weight
 from difffabric.control.nic import Nic
 from difffabric.control.setting import Setting
 from difffabric.engine import padding
@@ -149,7 +150,7 @@ def per_port(scenario: Scenario, setting: Setting, spelled_out: bool = False) ->
     the whole fabric, unless they are to be `spelled_out`. So too each knob in which NICs differ.
     """
     setting = scenario.at_nics(scenario.by_class(setting) if spelled_out else setting)
-    if spelled_out and (names := [k for k in setting.of_classes if not k.endswith(".weight")]):
+    if spelled_out and (names := [k for k in setting.of_classes if not is_weight(k)]):
         everywhere = np.ones(scenario.fabric.ports + 1)
         setting = setting.replace(**{name: setting[name] * everywhere for name in names})
     if not setting.groups and (setting.by == "port" or not spelled_out):

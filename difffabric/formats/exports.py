@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from difffabric.control.knobs import KNOBS, THRESHOLDS
+from difffabric.control.knobs import KNOBS, THRESHOLDS, is_weight
 from difffabric.control.setting import Setting
 from difffabric.engine.build import per_port
 from difffabric.errors import InputError, unknown
@@ -76,7 +76,7 @@ def _differing(scenario: Scenario, setting: Setting) -> list[str]:
         return [*(THRESHOLDS if has_dumps else KNOBS), *scenario.by_class(setting).of_classes]
     old, new = (per_port(scenario, each, spelled_out=True) for each in (scenario.setting, setting))
     marks = np.append(scenario.fabric.marks, False)
-    names = [*KNOBS, *(name for name in new.of_classes if not name.endswith(".weight"))]
+    names = [*KNOBS, *(name for name in new.of_classes if not is_weight(name))]
     differs = {name: ~np.isclose(old[name], new[name], rtol=1e-6, atol=0) for name in names}
     on_switches = {*THRESHOLDS, *new.of_classes}
     before, after = scenario.weights(scenario.setting), scenario.weights(setting)

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from difffabric.control.knobs import KNOBS, THRESHOLDS
+from difffabric.control.knobs import KNOBS, THRESHOLDS, is_weight
 from difffabric.control.setting import Setting
 from difffabric.fabric.topology import Fabric
 from difffabric.tuning.evaluation import Draw, evaluate, for_engine
@@ -50,7 +50,7 @@ def half_done(old: Setting, new: Setting, nics: Ports, switches: Ports) -> Setti
     changed |= dict.fromkeys((*THRESHOLDS, *old.of_classes), switches)
     values = {k: np.where(np.append(at, False), new[k], old[k]) for k, at in changed.items()}
     # A class has one weight, which changes with the first switch.
-    weights = {k: (new if switches.any() else old)[k] for k in changed if k.endswith(".weight")}
+    weights = {k: (new if switches.any() else old)[k] for k in changed if is_weight(k)}
     return old.replace(**values | weights)
 
 

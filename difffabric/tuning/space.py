@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from difffabric.control.knobs import KNOBS, THRESHOLDS, Knob, class_knob
+from difffabric.control.knobs import KNOBS, THRESHOLDS, Knob, class_knob, is_weight
 from difffabric.control.laws import LAW_KNOBS
 from difffabric.control.setting import By, Setting
 from difffabric.errors import InputError, unknown
@@ -78,7 +78,7 @@ class Space:
         current, bounds = scenarios[0].by_class(scenarios[0].setting), bounds or {}
         table = KNOBS | {knob.name: knob for knob in own} | LAW_KNOBS[current.law]
         of_classes = filter(None, map(class_knob, current.of_classes))
-        table |= {k.name: k for k in of_classes if current.heeds_marks or "weight" in k.name}
+        table |= {k.name: k for k in of_classes if current.heeds_marks or is_weight(k.name)}
         acting = {k for each in scenarios for k in current.acting_knobs(each.nic)}
         acting |= table.keys() - KNOBS.keys()
         names = _free(table, acting, knobs, freeze, bounds)
@@ -154,7 +154,7 @@ class Space:
 
     def adopt(self, setting: Setting) -> Setting:
         """A setting's values for the free knobs, on the grid and within the user's bounds."""
-        weights = {k: v for k, v in self.base.of_classes.items() if k.endswith(".weight")}
+        weights = {k: v for k, v in self.base.of_classes.items() if is_weight(k)}
         setting = replace(
             setting, own=self.base.own | setting.own, of_classes=weights | setting.of_classes
         )

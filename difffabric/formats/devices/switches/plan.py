@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from difffabric.control.knobs import THRESHOLDS
+from difffabric.control.knobs import THRESHOLDS, is_weight
 from difffabric.control.setting import Setting
 from difffabric.errors import InputError, at, warn
 from difffabric.fabric.classes import TrafficClass
@@ -104,7 +104,7 @@ def _later_classes(scenario: Scenario, setting: Setting, target: Target) -> Iter
 def _weights(scenario: Scenario, setting: Setting, target: Target) -> dict[int, float]:
     """By priority, for the classes that share by weight; none unless one is to change."""
     (first, *others), weights = scenario.fabric.classes, scenario.weights(setting)
-    if not any(name.endswith(".weight") for name in target.knobs):
+    if not any(is_weight(name) for name in target.knobs):
         return {}
     first = replace(first, priority=ROCE_CLASS if scenario.priority is None else scenario.priority)
     return {_priority(each): weights[each.name] for each in (first, *others) if not each.strict}
